@@ -1,0 +1,1 @@
+"""Gibbs sampling in JAX, by hand or derived from a NumPyro model."""
