@@ -1,1 +1,66 @@
 """Gibbs sampling in JAX, by hand or derived from a NumPyro model."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gibbs_jax import checks as checks
+    from gibbs_jax import diagnostics as diagnostics
+    from gibbs_jax import models as models
+    from gibbs_jax import random as random
+    from gibbs_jax import steps as steps
+    from gibbs_jax.checks import check_conditional as check_conditional
+    from gibbs_jax.checks import check_joint as check_joint
+    from gibbs_jax.checks import cross_check as cross_check
+    from gibbs_jax.derive import derive as derive
+    from gibbs_jax.driver import sample as sample
+    from gibbs_jax.driver import use_compilation_cache as use_compilation_cache
+    from gibbs_jax.engine import Sampler as Sampler
+    from gibbs_jax.engine import compose as compose
+    from gibbs_jax.engine import run as run
+    from gibbs_jax.fit import ConvergenceWarning as ConvergenceWarning
+    from gibbs_jax.fit import Fit as Fit
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `gibbs-jax --help` does not wait for JAX.
+_HOME = {
+    "ConvergenceWarning": "fit",
+    "Fit": "fit",
+    "Sampler": "engine",
+    "check_conditional": "checks",
+    "check_joint": "checks",
+    "compose": "engine",
+    "cross_check": "checks",
+    "derive": "derive",
+    "run": "engine",
+    "sample": "driver",
+    "use_compilation_cache": "driver",
+}
+_PACKAGES = ("checks", "diagnostics", "models", "random", "steps")
+
+__all__ = [*_HOME, *_PACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOME:
+        return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `derive` binds it here, where it would hide the function.
+        if not (name in _HOME and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

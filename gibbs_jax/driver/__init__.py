@@ -1,0 +1,5 @@
+"""The host-side driver: `sample`, and the compilation that it manages."""
+
+from gibbs_jax.driver.sampling import sample
+
+__all__ = ["sample"]

@@ -1,0 +1,94 @@
+"""What a step is: a pure function `(key, state) -> state`, with four optional attributes.
+
+- `prepare(state)` adds the step's missing bookkeeping entries and refreshes what it caches.
+- `warmup` is the same update, but it also tunes.
+- `looped` is the same update, for a prepared state that nothing else has touched since.
+- `report(state)` gives named figures, such as an acceptance rate.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax.tree_util import register_pytree_node_class
+
+Key = jax.Array
+State = Any
+Step = Callable[[Key, State], State]
+
+
+def prepare(step: Step, state: State) -> State:
+    """`state` with the bookkeeping that `step` needs."""
+    hook = getattr(step, "prepare", None)
+    return state if hook is None else hook(state)
+
+
+def tuning(step: Step) -> Step:
+    """The form of `step` that also tunes, or `step` if it has nothing to tune."""
+    form = getattr(step, "warmup", None)
+    return step if form is None else form
+
+
+def looped(step: Step) -> Step:
+    """The form of `step` to repeat on a prepared state."""
+    form = getattr(step, "looped", None)
+    return step if form is None else form
+
+
+def report(step: Step, state: State) -> dict[str, jax.Array]:
+    """The figures that `step` keeps about itself in `state`."""
+    hook = getattr(step, "report", None)
+    return {} if hook is None else dict(hook(state))
+
+
+def is_bookkeeping(name: object) -> bool:
+    return isinstance(name, str) and name.startswith("_")
+
+
+def without_bookkeeping(state: State) -> State:
+    """A dict state without its entries that start with "_"; any other state as it is."""
+    if not isinstance(state, Mapping):
+        return state
+    return {name: value for name, value in state.items() if not is_bookkeeping(name)}
+
+
+def name_of(step: object) -> str:
+    """What to call `step` in a message."""
+    while hasattr(step, "func"):
+        step = step.func
+    return getattr(step, "__name__", type(step).__name__)
+
+
+@register_pytree_node_class
+class Static:
+    """A plain function as a pytree without leaves. Unlike `Partial`, it keeps its attributes."""
+
+    def __init__(self, func: Callable[..., Any]):
+        self.func = func
+
+    def __call__(self, *args: Any) -> Any:
+        return self.func(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "func" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.func, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self.func == other.func
+
+    def __hash__(self) -> int:
+        return hash(type(self.func))  # a callable object need not be hashable
+
+    def tree_flatten(self) -> tuple[tuple[()], "Static"]:
+        return (), self
+
+    @classmethod
+    def tree_unflatten(cls, static: "Static", _: object) -> "Static":
+        return static
+
+
+def as_pytree(function: Any) -> Any:
+    """`function` in a form that can be an argument of `jit` and `vmap`."""
+    is_plain = callable(function) and jax.tree_util.all_leaves([function])
+    return Static(function) if is_plain else function

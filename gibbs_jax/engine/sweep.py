@@ -1,0 +1,94 @@
+"""Steps composed into a sweep."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+from jax import lax
+
+from gibbs_jax.engine.state import check_update, strongly_typed
+from gibbs_jax.engine.step import Key, State, Step, as_pytree, name_of, prepare, report, tuning
+from jax.random import split
+
+Order = Literal["fixed", "random"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """A step that applies each of `steps` once. The steps' data are its pytree leaves."""
+
+    steps: tuple[Step, ...]
+    order: Order = field(default="fixed", metadata={"static": True})
+
+    def __call__(self, key: Key, state: State) -> State:
+        if len(self.steps) == 1:
+            return self._apply(0, key, state)
+        if self.order == "random":
+            return self._in_random_order(key, state)
+        for position, step_key in enumerate(split(key, len(self.steps))):
+            state = self._apply(position, step_key, state)
+        return state
+
+    def prepare(self, state: State) -> State:
+        for step in self.steps:
+            state = prepare(step, state)
+        return state
+
+    def report(self, state: State) -> dict[str, jax.Array]:
+        return {name: value for step in self.steps for name, value in report(step, state).items()}
+
+    @property
+    def warmup(self) -> "Sweep":
+        steps = tuple(tuning(step) for step in self.steps)
+        if all(tuned is step for tuned, step in zip(steps, self.steps, strict=True)):
+            return self
+        return Sweep(tuple(map(as_pytree, steps)), self.order)
+
+    @property
+    def looped(self) -> Step | None:
+        # Among several steps, each would find its cache made stale by the others.
+        return getattr(self.steps[0], "looped", None) if len(self.steps) == 1 else None
+
+    def _apply(self, position: int, key: Key, state: State, whole: bool = False) -> State:
+        step = self.steps[position]
+        # A step that assigns into its dict must not alter the caller's.
+        updated = step(key, jax.tree.map(lambda leaf: leaf, state))
+        check_update(f"Step {position + 1} ({name_of(step)})", state, updated, whole=whole)
+        return updated
+
+    def _in_random_order(self, key: Key, state: State) -> State:
+        count = len(self.steps)
+        prepared = self.prepare(state)
+        if jax.tree.structure(prepared) != jax.tree.structure(state):
+            state = prepared
+        keys = split(key, count + 1)
+        branches = [
+            lambda state, i=i: strongly_typed(self._apply(i, keys[i], state, whole=True))
+            for i in range(count)
+        ]
+        return lax.scan(
+            lambda state, position: (lax.switch(position, branches, state), None),
+            strongly_typed(state),
+            jax.random.permutation(keys[count], count),
+        )[0]
+
+
+def compose(*steps: Step, order: Order = "fixed") -> Sweep:
+    """Join steps `(key, state) -> state` into one, which gives each its own key.
+
+    With `order="fixed"` they run as listed. With `order="random"` each sweep runs them all once,
+    in a fresh random order. Data bound with `jax.tree_util.Partial` become leaves of the sweep,
+    so it can be an argument of `jit` and `vmap`.
+    """
+    if not steps:
+        raise ValueError("compose needs at least one step: a function (key, state) -> state.")
+    if order not in ("fixed", "random"):
+        raise ValueError(f"order must be 'fixed' or 'random', not {order!r}.")
+    for position, step in enumerate(steps, 1):
+        if not callable(step):
+            raise TypeError(
+                f"Step {position} is a {type(step).__name__}, not a function (key, state) -> "
+                "state. Pass each step as its own argument: compose(first, second)."
+            )
+    return Sweep(tuple(map(as_pytree, steps)), order)

@@ -1,0 +1,78 @@
+"""The result of `sample`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from gibbs_jax.diagnostics import Summary
+    from gibbs_jax.engine import Sampler
+
+
+class ConvergenceWarning(UserWarning):
+    """The draws may not represent the posterior."""
+
+
+class Seconds(NamedTuple):
+    """Where the wall-clock time of a `sample` call went. `compile` includes tracing."""
+
+    compile: float
+    warmup: float
+    sampling: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """Draws from the posterior, and where the chains stopped.
+
+    Attributes:
+        draws: A NumPy array for each site, shaped (chain, draw, ...).
+        stats: What the steps report, such as acceptance rates, with one value a chain.
+        sampler: The float64 sampler that made the draws.
+        last_state: Each chain's state after its last sweep, tuning included, chain axis first.
+        chain_keys: Each chain's key, as `jax.random.key_data`.
+        iterations: The number of sweeps that each chain has made, warm-up included.
+        interrupted: Whether Ctrl-C ended the run early.
+    """
+
+    draws: dict[str, np.ndarray]
+    stats: dict[str, np.ndarray]
+    sampler: "Sampler"
+    last_state: Any
+    chain_keys: np.ndarray
+    iterations: int
+    num_warmup: int
+    thinning: int
+    seconds: Seconds
+    interrupted: bool = False
+
+    @property
+    def num_chains(self) -> int:
+        return len(self.chain_keys)
+
+    @property
+    def num_samples(self) -> int:
+        """The number of draws in each chain."""
+        return (self.iterations - self.num_warmup) // self.thinning
+
+    def summary(self) -> "Summary":
+        """Means, standard errors, quantiles, effective sample sizes and R-hat of every site."""
+        from gibbs_jax.diagnostics import summarize
+
+        return summarize(self.draws, start=self.num_warmup + self.thinning, thinning=self.thinning)
+
+    def plot(self, kind: str = "trace", sites: Sequence[str] | None = None) -> "Figure":
+        """A matplotlib figure of the draws; see `gibbs_jax.diagnostics.plot` for the kinds."""
+        from gibbs_jax.diagnostics import plot
+
+        return plot(self.draws, kind=kind, sites=sites)
+
+    def __repr__(self) -> str:
+        sites = ", ".join(
+            f"{name}{list(value.shape[2:]) or ''}" for name, value in self.draws.items()
+        )
+        return f"Fit({self.num_chains} chains of {self.num_samples} draws: {sites})"
