@@ -1,0 +1,1 @@
+"""Ready updates. They know arrays, not NumPyro models."""
