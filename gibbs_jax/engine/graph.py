@@ -1,0 +1,327 @@
+"""Computations as graphs of JAX primitives. This is the one module that knows jaxprs.
+
+`trace` applies an ordinary JAX function to nodes and `evaluate` turns nodes back into arrays.
+Nested calls are inlined and equal operations on equal inputs are one node, so `is` compares
+expressions and an analysis visits each value once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+# Primitives that only wrap a body. Inlining drops a custom derivative, never changes a value.
+_CALLS = frozenset(
+    {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
+    | {"custom_jvp_call", "custom_vjp_call"}
+)
+_interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+_jaxpr_keys: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+
+
+class Node:
+    """A variable, a constant, or a primitive applied to other nodes.
+
+    `op` is "variable", "constant", a primitive's name, or "item": one result of an input that has
+    several (whose `aval` is a tuple).
+    """
+
+    __array_ufunc__ = None  # NumPy operands defer to the operators below.
+
+    def __init__(self, op: str, aval: Any, inputs: Sequence[Node] = (), **params: Any) -> None:
+        self.op, self.aval, self.inputs, self.params = op, aval, tuple(inputs), params
+        self.primitive: Any = None
+        self.signature: Hashable = op  # The operation and its parameters, without the inputs.
+        self.value: Any = None  # A constant's array, or a result that folding has kept.
+        self.variables: frozenset[Node] = frozenset()
+        for node in inputs:
+            if not node.variables <= self.variables:
+                self.variables = self.variables | node.variables
+        self.known: bool = all(node.known for node in inputs)  # Computable now, in NumPy.
+        self.literal: bool = all(node.literal for node in inputs)  # Code, as opposed to data.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.aval.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self.aval.size)
+
+    def __repr__(self) -> str:
+        return f"<{self.params['name'] if self.op == 'variable' else self.op}: {self.aval}>"
+
+    def __add__(self, other: Any) -> Node:
+        return trace(jnp.add, self, other)
+
+    def __sub__(self, other: Any) -> Node:
+        return trace(jnp.subtract, self, other)
+
+    def __mul__(self, other: Any) -> Node:
+        return trace(jnp.multiply, self, other)
+
+    def __truediv__(self, other: Any) -> Node:
+        return trace(jnp.divide, self, other)
+
+    def __neg__(self) -> Node:
+        return trace(jnp.negative, self)
+
+
+def variable(like: Any, name: str = "") -> Node:
+    """A new free input with the shape and dtype of a node, an array or a `ShapeDtypeStruct`."""
+    aval = like.aval if isinstance(like, Node) else like
+    aval = aval if isinstance(aval, jax.core.AbstractValue) else jax.typeof(aval)
+    node = Node("variable", aval, name=name)
+    node.variables, node.known, node.literal = frozenset([node]), False, False
+    return node
+
+
+def constant(value: Any) -> Node:
+    """Data: an array, or a tracer of an enclosing transformation."""
+    node = Node("constant", jax.typeof(value))
+    node.value, node.literal = value, False
+    node.known = not isinstance(value, jax.core.Tracer) and isinstance(node.dtype, np.dtype)
+    return node
+
+
+def literal(value: Any, aval: Any) -> Node:
+    """A scalar that is part of the code."""
+    key = ("literal", aval, np.asarray(value, aval.dtype).tobytes())
+    node = _interned.get(key)
+    if node is None:
+        node = Node("constant", aval)
+        node.value, node.signature = value, key
+        _interned[key] = node
+    return node
+
+
+def trace(function: Callable[..., Any], *args: Any, effects: list[Node] | None = None) -> Any:
+    """Apply `function` to pytrees of nodes. Leaves that are no nodes are passed as they are.
+
+    Operations with side effects are appended to `effects`, since no output may lead to them.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    nodes = [leaf for leaf in leaves if isinstance(leaf, Node)]
+
+    def on_arrays(*arrays: Any) -> Any:
+        rest = iter(arrays)
+        return function(*tree.unflatten(next(rest) if isinstance(x, Node) else x for x in leaves))
+
+    closed, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*(node.aval for node in nodes))
+    return jax.tree.structure(shapes).unflatten(_splice(closed, nodes, {}, effects))
+
+
+def evaluate(outputs: Any, env: Mapping[Node, Any]) -> Any:
+    """Compute a pytree of nodes with JAX. `env` gives the variables, and may override any node."""
+    values = dict(env)
+    for node in ancestors(outputs, stop=env, through_values=False):
+        if node in values:
+            continue
+        if node.value is not None:
+            # JAX would embed a scalar in the code, where other data could not replace it.
+            hide = node.known and not node.literal and not node.shape
+            values[node] = lax.reshape(np.reshape(node.value, 1), ()) if hide else node.value
+        elif node.op == "variable":
+            raise KeyError(f"No value was given for {node}.")
+        else:
+            values[node] = bind(node, [values[source] for source in node.inputs])
+    return jax.tree.map(values.__getitem__, outputs)
+
+
+def bind(node: Node, arrays: Sequence[Any]) -> Any:
+    """Run a node's own operation on arrays."""
+    if node.op == "item":
+        return arrays[0][node.params["index"]]
+    return node.primitive.bind(*arrays, **node.primitive.get_bind_params(node.params))
+
+
+def ancestors(outputs: Any, stop: Container[Node] = (), through_values: bool = True) -> list[Node]:
+    """The nodes that a pytree of nodes needs, inputs first. Nodes in `stop` count as leaves."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(node, False) for node in reversed(jax.tree.leaves(outputs))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if node not in stop and (through_values or node.value is None):
+                stack.extend((source, False) for source in reversed(node.inputs))
+    return order
+
+
+def replace(
+    outputs: Any, substitutes: Mapping[Node, Node], rule: Callable[[Node], Node] | None = None
+) -> Any:
+    """Rebuild a pytree of nodes with some nodes swapped, and `rule` applied to all the others."""
+    new = dict(substitutes)
+    for node in ancestors(outputs, stop=substitutes):
+        if node not in new:
+            rebuilt = with_inputs(node, [new[source] for source in node.inputs])
+            new[node] = rule(rebuilt) if rule else rebuilt
+    return jax.tree.map(new.__getitem__, outputs)
+
+
+def with_inputs(node: Node, inputs: Sequence[Node], aval: Any = None) -> Node:
+    """The same operation on other inputs; give `aval` if that changes the result's type."""
+    if tuple(inputs) == node.inputs:
+        return node
+    aval = node.aval if aval is None else aval
+    return _operation(node.op, node.primitive, node.params, node.signature, inputs, aval)
+
+
+def results(node: Node) -> list[Node]:
+    """The separate results of an operation that has several."""
+    return [
+        _operation("item", None, {"index": index}, ("item", index), [node], aval)
+        for index, aval in enumerate(node.aval)
+    ]
+
+
+def scan_body(node: Node) -> tuple[list[list[Node]], list[list[Node]]]:
+    """A scan's body: variables for (constants, carry, slices), and its (carry, outputs)."""
+    if "num_carry" in node.params:
+        fixed, carried = node.params["num_consts"], node.params["num_carry"]
+    else:
+        fixed, carried, _ = (len(part) for part in node.params["ft_in"].unpack())
+    closed = node.params["jaxpr"]
+    inputs = [variable(aval) for aval in closed.in_avals]
+    outputs = _splice(closed, inputs, {}, None)
+    parts = [inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]]
+    return parts, [outputs[:carried], outputs[carried:]]
+
+
+def contains(node: Node, ops: Container[str]) -> bool:
+    """Whether a node's operation, or one in the body of its loop or branch, is among `ops`."""
+
+    def within(params: Mapping[str, Any]) -> bool:
+        bodies = core.jaxprs_in_params(params)
+        return any(e.primitive.name in ops or within(e.params) for b in bodies for e in b.eqns)
+
+    return node.op in ops or within(node.params)
+
+
+def _operation(
+    op: str, primitive: Any, params: Any, signature: Hashable, inputs: Sequence[Node], aval: Any
+) -> Node:
+    key = (signature, *map(id, inputs))  # A live node keeps its inputs, and so their ids, alive.
+    node = _interned.get(key)
+    if node is None:
+        node = Node(op, aval, inputs)
+        node.primitive, node.params, node.signature = primitive, params, signature
+        _interned[key] = node
+    return node
+
+
+def _splice(
+    closed: Any, inputs: Sequence[Node], seen: dict[Hashable, Node], effects: list[Node] | None
+) -> list[Node]:
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    env = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, value in zip(jaxpr.constvars, consts, strict=True):
+        env[var] = seen.setdefault(_identity(value), constant(value))
+
+    def read(atom: Any) -> Node:
+        if not isinstance(atom, core.Literal):
+            return env[atom]
+        return constant(atom.val) if atom.aval.shape else literal(atom.val, atom.aval)
+
+    for eqn in jaxpr.eqns:
+        sources = [read(atom) for atom in eqn.invars]
+        primitive, avals = eqn.primitive, tuple(var.aval for var in eqn.outvars)
+        if primitive.name in _CALLS:
+            outputs = _splice(_body(eqn), sources, seen, effects)
+        else:
+            # Two equal side effects are still two.
+            signature = _signature(eqn), len(effects) if eqn.effects and effects else 0
+            aval = avals if primitive.multiple_results else avals[0]
+            node = _operation(primitive.name, primitive, eqn.params, signature, sources, aval)
+            if eqn.effects:
+                node.known = False
+                if effects is not None:
+                    effects.append(node)
+            outputs = results(node) if primitive.multiple_results else [node]
+        env.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _body(eqn: core.JaxprEqn) -> Any:
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal for two views of the same NumPy memory, as JAX wraps an array anew at each use."""
+    if isinstance(value, jax.Array):
+        return id(value)
+    array = np.asarray(value)
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+def _signature(eqn: core.JaxprEqn) -> Hashable:
+    if eqn.primitive.name in _CALLS:
+        return _parameter_key(_body(eqn))
+    params = sorted(eqn.params.items())
+    return eqn.primitive.name, tuple((name, _parameter_key(value)) for name, value in params)
+
+
+def _parameter_key(value: Any) -> Hashable:
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        if value not in _jaxpr_keys:
+            _jaxpr_keys[value] = _jaxpr_key(value)
+        return _jaxpr_keys[value]
+    if isinstance(value, tuple | list):
+        return tuple(map(_parameter_key, value))
+    if isinstance(value, jax.core.Tracer):
+        return object()
+    if isinstance(value, jax.Array) and not isinstance(value.dtype, np.dtype):
+        return _parameter_key(jax.random.key_data(value))
+    if isinstance(value, np.ndarray | np.generic | jax.Array | float):
+        array = np.asarray(value)
+        return array.dtype, array.shape, hashlib.sha1(array.tobytes()).digest()
+    return value if isinstance(value, Hashable) else repr(value)
+
+
+def _jaxpr_key(closed: Any) -> Hashable:
+    """Equal for bodies that compute the same thing, their embedded constants included."""
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, core.Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return numbers.setdefault(atom, len(numbers))
+
+    head = tuple((name(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars))
+    body = tuple((_signature(e), *map(name, (*e.invars, *e.outvars))) for e in jaxpr.eqns)
+    return Structure((_parameter_key(tuple(consts)), head, body, *map(name, jaxpr.outvars)))
+
+
+class Structure:
+    """A large key that is hashed once."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key, self._hash = key, hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Structure) and self.key == other.key)

@@ -1,0 +1,91 @@
+"""A traced function as a callable pytree: its data are the leaves, its code is the structure.
+
+Two programs with the same code and shapes have equal structures, so `jit` compiles one for both,
+and a program never goes stale: whatever it read while being traced is in its leaves or structure.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold, is_expansion
+from gibbs_jax.engine.graph import Node
+
+
+class Code(graph.Structure):
+    """A graph whose data are the variables `parameters`. It compares by structure."""
+
+    def __init__(
+        self, parameters: list[Node], inputs: Any, outputs: Any, effects: Sequence[Node]
+    ) -> None:
+        self.parameters, self.inputs = parameters, inputs
+        self.outputs, self.effects = outputs, list(effects)
+        variables = parameters + jax.tree.leaves(inputs)
+        numbers = {node: number for number, node in enumerate(variables)}
+        lines = []
+        for node in graph.ancestors((self.effects, outputs)):
+            if node not in numbers:
+                numbers[node] = len(numbers)
+                lines.append((node.signature, *(numbers[source] for source in node.inputs)))
+        types = tuple(node.aval for node in variables)
+        ends = tuple(numbers[node] for node in jax.tree.leaves(outputs))
+        super().__init__((types, tuple(lines), ends, jax.tree.structure((inputs, outputs))))
+
+
+@jax.tree_util.register_pytree_node_class
+class Program:
+    """Call it with arguments of the shapes and dtypes that it was traced with."""
+
+    def __init__(self, code: Code, data: Sequence[Any]) -> None:
+        self.code, self.data = code, list(data)
+
+    @classmethod
+    def trace(cls, function: Callable[..., Any], *examples: Any) -> Program:
+        """Trace `function` on arguments like `examples`, doing its data-only work now."""
+        inputs = jax.tree.map(graph.variable, examples)
+        effects: list[Node] = []
+        outputs = graph.trace(function, *inputs, effects=effects)
+        return cls.from_graph(inputs, outputs, effects)
+
+    @classmethod
+    def from_graph(cls, inputs: tuple, outputs: Any, effects: Sequence[Node] = ()) -> Program:
+        """The program from a tuple of pytrees of variables to a pytree of nodes."""
+        leaves = graph.ancestors((effects, outputs), stop=_Data())
+        data = [node for node in leaves if node in _Data()]
+        known = [node for node in data if node.known]
+        values = dict(zip(known, fold(known), strict=True))
+        parameters = {node: graph.variable(node) for node in data}
+        outputs, effects = graph.replace((outputs, list(effects)), parameters)
+        code = Code(list(parameters.values()), inputs, outputs, effects)
+        return cls(code, [values.get(node, node.value) for node in data])
+
+    def __call__(self, *args: Any) -> Any:
+        code = self.code
+        variables, tree = jax.tree.flatten(code.inputs)
+        arrays = tree.flatten_up_to(args)
+        for node, array in zip(variables, arrays, strict=True):
+            given = jax.typeof(array)
+            if (given.shape, given.dtype) != (node.shape, node.dtype):
+                raise TypeError(f"Expected an argument of type {node.aval}, but got {given}.")
+        env = dict(zip(code.parameters + variables, self.data + arrays, strict=True))
+        return graph.evaluate((code.effects, code.outputs), env)[1]
+
+    def tree_flatten(self) -> tuple[list[Any], Code]:
+        return self.data, self.code
+
+    @classmethod
+    def tree_unflatten(cls, code: Code, data: Sequence[Any]) -> Program:
+        return cls(code, data)
+
+
+class _Data:
+    """The nodes that a program holds as leaves."""
+
+    def __contains__(self, node: Any) -> bool:
+        if node.literal or isinstance(node.aval, tuple):
+            return False
+        return node.op == "constant" or (node.known and not is_expansion(node))
