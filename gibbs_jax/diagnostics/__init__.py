@@ -1,0 +1,21 @@
+"""Summaries, convergence checks and plots of draws: dicts of arrays shaped (chain, draw, ...)."""
+
+from gibbs_jax.diagnostics.convergence import convergence_problems
+from gibbs_jax.diagnostics.mixing import ess_bulk, ess_mean, ess_tail, rhat
+from gibbs_jax.diagnostics.plots import plot, plot_overlay, plot_path
+from gibbs_jax.diagnostics.spectrum import time_series_se
+from gibbs_jax.diagnostics.summary import Summary, summarize
+
+__all__ = [
+    "Summary",
+    "convergence_problems",
+    "ess_bulk",
+    "ess_mean",
+    "ess_tail",
+    "plot",
+    "plot_overlay",
+    "plot_path",
+    "rhat",
+    "summarize",
+    "time_series_se",
+]

@@ -1,0 +1,79 @@
+"""Sites as collections of named scalar series."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Draws = Mapping[str, ArrayLike]
+
+# Series are worked on in blocks of about this many values, which stay in the cache.
+BLOCK_VALUES = 2**17
+
+
+def checked(draws: Draws) -> dict[str, np.ndarray]:
+    """The draws as arrays that share their leading (chain, draw) axes."""
+    if not isinstance(draws, Mapping):
+        raise TypeError(
+            f"Expected a dict of arrays shaped (chain, draw, ...), not {type(draws).__name__}. "
+            "For a fit, pass `fit.draws`."
+        )
+    sites = {str(site): np.asarray(values) for site, values in draws.items()}
+    for site, values in sites.items():
+        first = next(iter(sites))
+        if values.dtype.kind not in "biuf":
+            raise ValueError(f"Site '{site}' holds {values.dtype}, but draws must be real numbers.")
+        if values.ndim < 2 or 0 in values.shape[:2]:
+            raise ValueError(
+                f"Site '{site}' has shape {values.shape}, but draws are shaped (chain, draw, ...) "
+                "with at least one draw. For a single chain, pass `values[None]`."
+            )
+        if values.shape[:2] != sites[first].shape[:2]:
+            raise ValueError(
+                f"Site '{site}' has {values.shape[:2]} chains and draws, but '{first}' has "
+                f"{sites[first].shape[:2]}. Pass draws from one run."
+            )
+    return sites
+
+
+def element_name(site: str, shape: tuple[int, ...], flat_index: int) -> str:
+    """Such as `beta[2,0]`, or the site's own name for a scalar."""
+    if not shape:
+        return site
+    return f"{site}[{','.join(map(str, np.unravel_index(flat_index, shape)))}]"
+
+
+def element_names(site: str, shape: tuple[int, ...]) -> list[str]:
+    if not shape:
+        return [site]
+    return [f"{site}[{','.join(map(str, index))}]" for index in np.ndindex(shape)]
+
+
+def take(values: np.ndarray, flat_index: ArrayLike) -> np.ndarray:
+    """The (chain, draw) series of the given elements, without copying the rest of the site."""
+    if values.ndim == 2:
+        values = values[..., None]
+    return values[(..., *np.unravel_index(np.asarray(flat_index), values.shape[2:]))]
+
+
+def blocks(values: np.ndarray) -> Iterator[np.ndarray]:
+    """A site's series in float64, a few at a time, each block shaped (element, chain, draw)."""
+    flat = values.reshape(*values.shape[:2], -1)
+    step = max(1, BLOCK_VALUES // (flat.shape[0] * flat.shape[1]))
+    for first in range(0, flat.shape[2], step):
+        yield np.ascontiguousarray(np.moveaxis(flat[..., first : first + step], 2, 0), dtype=float)
+
+
+def per_element(statistic: Callable[[np.ndarray], np.ndarray], values: ArrayLike) -> np.ndarray:
+    """Map a statistic of blocks over a site; the result has the shape of one draw."""
+    site = checked({"values": values})["values"]
+    with np.errstate(all="ignore"):
+        parts = [statistic(block) for block in blocks(site)]
+    return np.concatenate([np.empty(0), *parts]).reshape(site.shape[2:])[()]
+
+
+def standardized(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A block moved and scaled into [-1, 1], so that squares stay in range, and the scales."""
+    shifted = series - series[:, :1, :1]
+    scale = np.abs(shifted).max(axis=(1, 2))
+    return shifted / np.where(scale > 0, scale, 1)[:, None, None], scale

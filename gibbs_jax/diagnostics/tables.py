@@ -1,0 +1,20 @@
+"""Rows of text laid out for a terminal or a notebook. The first row and column are headings."""
+
+from html import escape
+
+Table = list[list[str]]
+
+
+def text_table(table: Table) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in table
+    )
+
+
+def html_table(table: Table) -> str:
+    def cells(tag: str, texts: list[str]) -> str:
+        return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
+
+    body = "".join(f"<tr>{cells('th', row[:1])}{cells('td', row[1:])}</tr>" for row in table[1:])
+    return f"<table><thead><tr>{cells('th', table[0])}</tr></thead><tbody>{body}</tbody></table>"
