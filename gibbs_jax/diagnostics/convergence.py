@@ -49,12 +49,14 @@ def _problem(site: str, values: np.ndarray, elements: int) -> str | None:
     fine = _thinned(values, max(32, FINE_DRAWS // chains))
 
     candidates = np.arange(values[0, 0].size)
-    if len(candidates) > 4 * SUSPECTS:
-        rough = _thinned(values, max(16, min(ROUGH_DRAWS // chains, draws // 16)))
+    shortlist = max(SUSPECTS, 16 // (1 + chains // 64), len(candidates) // 64)
+    if len(candidates) > shortlist:
+        wanted = max(MIN_DRAWS, 64 // chains, min(ROUGH_DRAWS // chains, draws // 16))
+        rough = _thinned(values, wanted)
         score = _suspicion(rough.reshape(*rough.shape[:2], -1), limit)
-        candidates = np.argsort(-score)[: max(4 * SUSPECTS, len(score) // 64)]
+        candidates = np.argsort(-score)[:shortlist]
     score = _suspicion(take(fine, candidates), limit)
-    if continuous and not score.any() and (values == values[:1, :1]).all():
+    if continuous and not score.any() and np.allclose(values, values[:1, :1], 1e-14, 0):
         return "every draw is the same, so the sampler never moved it"
 
     for worst in np.argsort(-score)[:SUSPECTS]:
@@ -69,14 +71,14 @@ def _problem(site: str, values: np.ndarray, elements: int) -> str | None:
 
 
 def _thinned(values: np.ndarray, wanted: int) -> np.ndarray:
-    """A view of about `wanted` draws a chain. An odd stride keeps an alternating chain moving."""
-    stride = max(1, round(values.shape[1] / wanted)) | 1
+    """A view of `wanted` draws a chain or more. An odd stride keeps alternating chains moving."""
+    stride = (max(1, values.shape[1] // wanted) - 1) | 1
     return values[:, (values.shape[1] - 1) % stride :: stride]
 
 
 def _suspicion(values: np.ndarray, limit: float) -> np.ndarray:
     """A score for each series of (chain, draw, element): 0 if constant, from 1 if suspect."""
-    step = max(64, BLOCK_VALUES // (values.shape[0] * values.shape[1]))
+    step = max(16, BLOCK_VALUES // (values.shape[0] * values.shape[1]))
     starts = range(0, values.shape[2], step)
     return np.concatenate([_block_suspicion(values[..., i : i + step], limit) for i in starts])
 
@@ -117,6 +119,10 @@ def _block_suspicion(values: np.ndarray, limit: float) -> np.ndarray:
         flat = (unit == unit[:, :1]).all(axis=1).any(axis=0)
         atom = (np.diff(sample) == 0).sum(axis=1) > sample.shape[1] // 4
         score = np.where(flat & clip & ~atom, score + 2, score)
+        # A constant that is computed, such as a correlation's diagonal, wobbles by rounding.
+        rounding = 4 * np.spacing(np.abs(middle))
+        level = np.flatnonzero(high - low <= rounding)
+        score[level[np.ptp(values[..., level], axis=(0, 1)) <= 2 * rounding[level]]] = 0
     return np.where(finite, score, np.inf)
 
 
@@ -128,9 +134,11 @@ def _verdict(series: np.ndarray, limit: float, continuous: bool) -> str | None:
     """What is wrong with one element's (chain, draw) series, as the predicate of a sentence."""
     if not np.isfinite(series).all():
         return "has draws that are not finite"
+    if np.ptp(series) == 0:
+        return None
     frozen = np.ptp(series, axis=1) == 0
     if frozen.all():
-        return "is stuck at different values in different chains" if np.ptp(series) else None
+        return "is stuck at different values in different chains"
     if continuous:
         revisited = series[~frozen, series.shape[1] // 2 :]
         for chain in np.flatnonzero(frozen)[:SUSPECTS]:

@@ -43,7 +43,7 @@ def densities(axes: "Axes", samples: list[np.ndarray]) -> None:
         for sample in samples:
             (grid,), density = _smoothed([sample], [(low, high)], GRID_POINTS)
             axes.plot(grid, density, linewidth=1.2)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
 
 
 def joint_density(axes: "Axes", x: np.ndarray, y: np.ndarray) -> None:
@@ -60,7 +60,8 @@ def joint_density(axes: "Axes", x: np.ndarray, y: np.ndarray) -> None:
 
 def scatter(axes: "Axes", x: np.ndarray, y: np.ndarray) -> None:
     step = -(-x.size // MAX_POINTS)
-    axes.plot(x.ravel()[::step], y.ravel()[::step], ".", markersize=3, alpha=0.3, markeredgewidth=0)
+    inside = (x.clip(*_bulk(x)) == x) & (y.clip(*_bulk(y)) == y)
+    axes.plot(x[inside][::step], y[inside][::step], ".", markersize=3, alpha=0.3, markeredgewidth=0)
 
 
 def autocorrelation(axes: "Axes", chains: np.ndarray) -> None:
