@@ -1,24 +1,51 @@
-"""Exact random variates with the signatures of `jax.random`."""
+"""Exact random variates with the signatures of `jax.random`. Invalid parameters give NaN."""
 
-import jax
-import jax.numpy as jnp
-from jax.random import (
-    beta, bits, categorical, dirichlet, exponential, fold_in, gamma, loggamma, normal, split,
-    truncated_normal, uniform, wald,
+from gibbs_jax.random._categorical import categorical
+from gibbs_jax.random._elementary import exponential, normal, uniform, wald
+from gibbs_jax.random._gamma import (
+    beta,
+    dirichlet,
+    gamma,
+    inverse_gamma,
+    logbeta,
+    logdirichlet,
+    loggamma,
 )
+from gibbs_jax.random._log_scale import (
+    log_generalized_inverse_gaussian,
+    log_truncated_beta,
+    log_truncated_gamma,
+    truncated_beta,
+    truncated_gamma,
+)
+from gibbs_jax.random._multivariate import multivariate_normal_precision, wishart
+from gibbs_jax.random._polya_gamma import polya_gamma
+from gibbs_jax.random._threefry import bits, fold_in, split
+from gibbs_jax.random._truncated_normal import truncated_normal
 
-
-def inverse_gamma(key, a, shape=None, dtype=None):
-    return 1 / gamma(key, a, shape, dtype)
-
-
-def logbeta(key, a, b, shape=None, dtype=None):
-    shape = jnp.broadcast_shapes(jnp.shape(a), jnp.shape(b)) if shape is None else shape
-    first, second = split(key)
-    logit = loggamma(first, a, shape, dtype) - loggamma(second, b, shape, dtype)
-    return jax.nn.log_sigmoid(logit), jax.nn.log_sigmoid(-logit)
-
-
-def logdirichlet(key, alpha, shape=None, dtype=None):
-    shape = None if shape is None else (*shape, jnp.shape(alpha)[-1])
-    return jax.nn.log_softmax(loggamma(key, alpha, shape, dtype))
+__all__ = [
+    "beta",
+    "bits",
+    "categorical",
+    "dirichlet",
+    "exponential",
+    "fold_in",
+    "gamma",
+    "inverse_gamma",
+    "log_generalized_inverse_gaussian",
+    "log_truncated_beta",
+    "log_truncated_gamma",
+    "logbeta",
+    "logdirichlet",
+    "loggamma",
+    "multivariate_normal_precision",
+    "normal",
+    "polya_gamma",
+    "split",
+    "truncated_beta",
+    "truncated_gamma",
+    "truncated_normal",
+    "uniform",
+    "wald",
+    "wishart",
+]

@@ -1,0 +1,106 @@
+"""Variates that are a formula in a fixed number of random bits."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise, float_dtype, result_shape
+from gibbs_jax.random._quantile import upper_quantile
+from gibbs_jax.random._threefry import Source, source_of
+
+Words = tuple[Array, Array]
+
+
+def to_uniform(words: Words, dtype: DTypeLike) -> Array:
+    """A uniform strictly inside (0, 1). All 64 bits count near 0, where tails are made."""
+    high, low = (word.astype(dtype) for word in words)
+    return lax.min(high * 2.0**-32 + (low + 0.5) * 2.0**-64, 1 - np.finfo(dtype).epsneg)
+
+
+def to_tail(words: Words, dtype: DTypeLike) -> tuple[Array, Array]:
+    """A uniform in (0, 1/2) and a fair coin, so that both tails get the same fine resolution."""
+    high, low = words
+    return to_uniform((high & np.uint32(2**31 - 1), low), dtype), high >= np.uint32(2**31)
+
+
+def to_normal(words: Words, dtype: DTypeLike) -> Array:
+    tail, upper = to_tail(words, dtype)
+    return upper_quantile(tail) * jnp.where(upper, 1, -1).astype(dtype)
+
+
+def truncated_exponential(u: Array, rate: Array, width: Array) -> Array:
+    """The quantile `u` of the density exp(-rate x) on (0, width), where rate may be 0."""
+    flat = rate * width < np.finfo(u.dtype).eps
+    return jnp.where(flat, u * width, -jnp.log1p(u * jnp.expm1(-rate * width)) / rate)
+
+
+def uniform(
+    key: Array,
+    shape: Sequence[int] = (),
+    dtype: DTypeLike | None = None,
+    minval: ArrayLike = 0.0,
+    maxval: ArrayLike = 1.0,
+) -> Array:
+    """Draw uniforms between `minval` and `maxval`. The default never gives 0 or 1."""
+    shape, (low, high) = elementwise("uniform", shape, dtype, minval=minval, maxval=maxval)
+    u = _uniform(source_of(key), shape, low.dtype)
+    if isinstance(minval, float) and isinstance(maxval, float) and (minval, maxval) == (0, 1):
+        return u
+    valid = (low <= high) & jnp.isfinite(high - low)
+    return jnp.where(valid, jnp.minimum(low + u * (high - low), high), np.nan)
+
+
+def exponential(key: Array, shape: Sequence[int] = (), dtype: DTypeLike | None = None) -> Array:
+    """Draw unit-rate exponentials, which are never 0 or infinite."""
+    return -jnp.log(uniform(key, shape, dtype))
+
+
+def normal(key: Array, shape: Sequence[int] = (), dtype: DTypeLike | None = None) -> Array:
+    """Draw standard normals."""
+    return _normal(source_of(key), result_shape("normal", shape), float_dtype(dtype))
+
+
+def wald(
+    key: Array, mean: ArrayLike, shape: ShapeLike = None, dtype: DTypeLike | None = None
+) -> Array:
+    """Draw inverse Gaussians of unit shape parameter. An infinite mean gives the Lévy limit.
+
+    For shape parameter `s`, use `s * wald(key, mean / s)`.
+    """
+    shape, (mean,) = elementwise("wald", shape, dtype, mean=mean)
+    return _wald(source_of(key), mean, shape)
+
+
+def wald_smaller_root(z: Array, inverse_mean: Array) -> tuple[Array, Array]:
+    """The smaller x with (x / mean - 1)**2 / x = z**2, and the probability of the larger one.
+
+    This is Michael, Schucany and Haas's method, in a form that only adds positive terms.
+    """
+    half = jnp.abs(z) / 2
+    smaller = 1 / jnp.square(half + jnp.sqrt(half * half + inverse_mean))
+    odds = inverse_mean * smaller
+    return smaller, odds / (1 + odds)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _uniform(source: Source, shape: Shape, dtype: np.dtype) -> Array:
+    return to_uniform(source.words(0, shape), dtype)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _normal(source: Source, shape: Shape, dtype: np.dtype) -> Array:
+    return to_normal(source.words(0, shape), dtype)
+
+
+@partial(jax.jit, static_argnames="shape")
+def _wald(source: Source, mean: Array, shape: Shape) -> Array:
+    z = to_normal(source.words(0, shape), mean.dtype)
+    u = to_uniform(source.words(1, shape), mean.dtype)
+    mean = jnp.broadcast_to(jnp.where(mean > 0, mean, np.nan), shape)
+    smaller, chance = wald_smaller_root(z, 1 / mean)
+    return jnp.where(u < chance, mean * (mean / smaller), smaller)
