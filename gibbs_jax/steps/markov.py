@@ -8,9 +8,10 @@ Each state's weight is kept as `mantissa * 2**exponent` with an exponent of its 
 range of logarithms, so a state that is far behind can still win later, at the speed of products.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +89,28 @@ def _choose(weights: Array, u: Array) -> Array:
     return _total(((running <= u * running[-1]) & (running < running[-1])).astype(int))
 
 
-def _forward(log_unary: Array, log_pair: Array, key: Array | None) -> tuple[Array, Array]:
-    """The log normalizers and, given a key, `draws[t, j, b]` of state t given that t + 1 is j."""
+def _scan(
+    update: Callable, start: Any, inputs: Any, log_pair: Array, length: int, reverse: bool = False
+) -> tuple[Any, Any]:
+    """Scan `update(carry, input, move)` over time, where `move` weighs the transitions that follow.
+
+    The last state moves with weight 1 to each state beyond the end, which so holds the total.
+    """
+    constant = _exp(log_pair[0]) if len(log_pair) == 1 else None
+    varying = None if constant else jnp.pad(log_pair, ((0, 1), (0, 0), (0, 0), (0, 0)))
+
+    def body(carry: Any, terms: tuple) -> tuple[Any, Any]:
+        is_last, log_pair, item = terms
+        move = constant or _exp(log_pair)
+        move = Weight(jnp.where(is_last, 1, move.mantissa), jnp.where(is_last, 0, move.exponent))
+        return update(carry, item, move)
+
+    is_last = jnp.arange(length) == length - 1
+    return lax.scan(body, start, (is_last, varying, inputs), reverse=reverse)
+
+
+def _batch_last(log_unary: Array, log_pair: Array) -> tuple[Array, Array]:
+    """The terms in one dtype, with the batch on the axis that is vectorised."""
     batch, length, states = log_unary.shape
     if log_pair.shape not in {(b, t, states, states) for b in (1, batch) for t in (1, length - 1)}:
         raise ValueError(
@@ -97,42 +118,43 @@ def _forward(log_unary: Array, log_pair: Array, key: Array | None) -> tuple[Arra
             f"({batch} or 1, {length - 1} or 1, {states}, {states})."
         )
     dtype = jnp.result_type(log_unary, log_pair, float)
-    # The batch goes last, where it is vectorised.
-    unary, pair = (jnp.moveaxis(terms.astype(dtype), 0, -1) for terms in (log_unary, log_pair))
-    constant = _exp(pair[0]) if len(pair) == 1 else None
-    varying = None if constant else jnp.pad(pair, ((0, 1), (0, 0), (0, 0), (0, 0)))
-    uniforms = None if key is None else random.uniform(key, (length, batch), dtype)
+    return jnp.moveaxis(log_unary, 0, -1).astype(dtype), jnp.moveaxis(log_pair, 0, -1).astype(dtype)
 
-    def advance(predicted: Weight, terms: tuple) -> tuple[Weight, tuple]:
-        is_last, unary, pair, u = terms
+
+def _filter(log_unary: Array, log_pair: Array) -> tuple[Array, Weight]:
+    """The log normalizers, and each state's weight given the terms up to its own time."""
+
+    def advance(predicted: Weight, log_unary: Array, move: Weight) -> tuple[Weight, tuple]:
         # Taking out a common exponent keeps the others exact however long the chain is.
-        common = jnp.maximum(_largest(predicted.exponent), jnp.finfo(dtype).min)
+        common = jnp.maximum(_largest(predicted.exponent), jnp.finfo(log_unary.dtype).min)
         predicted = _normalized(Weight(predicted.mantissa, predicted.exponent - common))
-        filtered = _times(predicted, _exp(unary))
-        # The last state moves with weight 1 to each state beyond the end, which so holds the total.
-        move = constant or _exp(pair)
-        move = Weight(jnp.where(is_last, 1, move.mantissa), jnp.where(is_last, 0, move.exponent))
+        filtered = _times(predicted, _exp(log_unary))
         joint, exponent = _aligned(_times(jax.tree.map(lambda a: a[:, None], filtered), move))
-        return Weight(_total(joint), exponent), (common, None if u is None else _choose(joint, u))
+        return Weight(_total(joint), exponent), (common, filtered)
 
-    start = Weight(jnp.ones_like(unary[0]), jnp.zeros_like(unary[0]))
-    terms = (jnp.arange(length) == length - 1, unary, varying, uniforms)
-    end, (common, draws) = lax.scan(advance, start, terms)
+    start = Weight(jnp.ones_like(log_unary[0]), jnp.zeros_like(log_unary[0]))
+    end, (common, filtered) = _scan(advance, start, log_unary, log_pair, len(log_unary))
     mantissa = jnp.where(end.mantissa[0] > 0, end.mantissa[0], 1)
-    return jnp.log(mantissa) + LOG_2 * (end.exponent[0] + common.sum(axis=0)), draws
+    return jnp.log(mantissa) + LOG_2 * (end.exponent[0] + common.sum(axis=0)), filtered
 
 
 def log_normalizer(log_unary: Array, log_pair: Array) -> Array:
     """The log of the summed weight of all paths, with shape (B,). It is differentiable."""
-    return _forward(log_unary, log_pair, None)[0]
+    return _filter(*_batch_last(log_unary, log_pair))[0]
 
 
 def sample_path(key: Array, log_unary: Array, log_pair: Array) -> Array:
     """Draw paths of shape (B, T) in proportion to their weights."""
-    _, draws = _forward(log_unary, log_pair, key)
+    log_unary, log_pair = _batch_last(log_unary, log_pair)
+    length, _, batch = log_unary.shape
 
-    def back(following: Array, draws: Array) -> tuple[Array, Array]:
-        state = jnp.take_along_axis(draws, following[None], axis=0, mode="clip")[0]
+    def back(following: Array, inputs: tuple[Weight, Array], move: Weight) -> tuple[Array, Array]:
+        filtered, u = inputs
+        index = following[None, None]
+        into = jax.tree.map(lambda a: jnp.take_along_axis(a, index, 1, mode="clip")[:, 0], move)
+        state = _choose(_aligned(_times(filtered, into))[0], u)
         return state, state
 
-    return lax.scan(back, jnp.zeros_like(draws[0, 0]), draws, reverse=True)[1].T
+    inputs = (_filter(log_unary, log_pair)[1], random.uniform(key, (length, batch), log_unary.dtype))
+    beyond = jnp.zeros_like(log_unary[0, 0], int)
+    return _scan(back, beyond, inputs, log_pair, length, reverse=True)[1].T
