@@ -99,14 +99,14 @@ def _beta_logit(source: Source, a: Array, b: Array, shape: Shape) -> Array:
 
 
 def _marsaglia_tsang(position: Words, test: Words, a: Array, log: bool) -> Array:
-    """Propose d (1 + w)**3 for a normal w, at a shape of at least 1."""
+    """Propose d (1 + w)**3 for a normal w, at shape a + 1, where over 95% are accepted."""
     z, log_u = to_normal(position, a.dtype), jnp.log(to_uniform(test, a.dtype))
-    d = jnp.where(a < 1, a + 1, a) - 1 / 3
+    d = a + 2 / 3
     w = z * lax.rsqrt(d) / 3
     log_root = jnp.log1p(w)
     # The usual z**2 / 2 + d (1 - v + log v), with the terms of size d cancelled by hand.
     log_ratio = d * (3 * (log_root - w + w * w * (0.5 - w / 3)))
     # Gamma(a) = Gamma(a + 1) u**(1 / a), and on acceptance u / ratio is a fresh uniform.
-    log_shrink = jnp.where(a < 1, (log_u - log_ratio) / a, 0)
+    log_shrink = (log_u - log_ratio) / a
     x = jnp.log(d) + 3 * log_root + log_shrink if log else d * (1 + w) ** 3 * jnp.exp(log_shrink)
     return jnp.where(positive(a), jnp.where(log_u < log_ratio, x, REJECTED), np.nan)

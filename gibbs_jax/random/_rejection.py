@@ -94,6 +94,9 @@ def _attempt_round(
     parameters: Parameters,
     shape: Shape,
 ) -> Array:
+    if not isinstance(number, int):
+        # Tied to the round, or XLA hoists every small invariant into a kernel of its own.
+        number, source, parameters = lax.optimization_barrier((number, source, parameters))
     parameters = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), parameters)
     x = attempt(source.words(2 * number, shape), source.words(2 * number + 1, shape), parameters)
     return x if isinstance(number, int) else jnp.where(number < _MAX_ROUNDS, x, np.nan)
