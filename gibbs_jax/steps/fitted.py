@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gibbs_jax import random
-from gibbs_jax.steps import fitted_proposal, hamiltonian, modes
+from gibbs_jax.steps import fitted_learning, hamiltonian, modes
+from gibbs_jax.steps.fitted_proposal import draw, log_weight
 from gibbs_jax.steps.hamiltonian_tuning import TALLIES, LogDensity, Memory
 
 MAX_PERIOD = 256
@@ -30,16 +31,15 @@ def start(
     Call `refresh` before the first `update`.
     """
     found = modes.find(log_density, starts, merge_ties)
-    fit = fitted_proposal.fit(key, log_density, found)
+    fit = fitted_learning.fit(key, log_density, found)
     period = _period(fit.mean_weight)
     # A poor fit may sit in the neck of a funnel, which is no place for the companion to start.
     poor = period == 1
-    x = jnp.where(poor, starts[jnp.argmax(found.log_mass)], fit.dispersed)
+    x = jnp.where(poor, found.origin[jnp.argmax(found.log_mass)], fit.dispersed)
     scale = fit.proposal["scale"][jnp.argmax(fit.proposal["share"])]
     zero, none = jnp.zeros((), x.dtype), jnp.zeros((), jnp.int32)
     return x, {
         "proposal": fit.proposal,
-        "log_mass": fit.log_mass,
         "log_weight": zero + jnp.inf,
         "companion": hamiltonian.start(x, scale),
         "period": period,
@@ -53,36 +53,38 @@ def start(
 
 def refresh(log_density: LogDensity, x: Array, memory: Memory) -> Memory:
     """Recompute what is cached about `x`, after it or the density may have changed."""
-    return memory | {"log_weight": _log_weight(memory, x, log_density(x))}
+    return memory | {"log_weight": log_weight(memory["proposal"], x, log_density(x))}
 
 
 def update(
     key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: bool
 ) -> tuple[Array, Memory]:
     """One proposal, and then the companion if it is due."""
+    proposal = memory["proposal"]
     proposal_key, companion_key = random.split(key)
-    proposed, exponential = fitted_proposal.draw(proposal_key, memory["proposal"])
-    proposed_weight = _log_weight(memory, proposed, log_density(proposed))
-    accepted = proposed_weight + exponential > memory["log_weight"]
+    proposed, exponential = draw(proposal_key, proposal)
+    proposed_weight = log_weight(proposal, proposed, log_density(proposed))
+    threshold = jnp.where(proposed_weight < jnp.inf, proposed_weight + exponential, -jnp.inf)
+    accepted = threshold > memory["log_weight"]
     x = jnp.where(accepted, proposed, x)
-    log_weight = jnp.where(accepted, proposed_weight, memory["log_weight"])
+    weight = jnp.where(accepted, proposed_weight, memory["log_weight"])
 
     def accompany(carry: tuple[Array, Array, Array, Memory]) -> tuple[Array, Array, Array, Memory]:
         due, x, _, companion = carry
         # Depending on the loop's own state keeps the noise from being drawn on idle sweeps.
         key = random.fold_in(companion_key, due.astype(jnp.uint32))
         x, height, moved = hamiltonian.transition(key, log_density, x, frozen | companion, tune)
-        return ~due, x, _log_weight(memory, x, height), {name: moved[name] for name in companion}
+        return ~due, x, log_weight(proposal, x, height), {name: moved[name] for name in companion}
 
     frozen = memory["companion"]
     live = frozen if tune else {name: frozen[name] for name in TALLIES}
     count = memory["tuned" if tune else "updates"] + 1
     period = jnp.minimum(memory["period"], MAX_WARMUP_PERIOD) if tune else memory["period"]
     # A loop, because under vmap a branch would run on every sweep.
-    carry = (count & (period - 1) == 0, x, log_weight, live)
-    _, x, log_weight, live = lax.while_loop(lambda carry: carry[0], accompany, carry)
+    carry = (count & (period - 1) == 0, x, weight, live)
+    _, x, weight, live = lax.while_loop(lambda carry: carry[0], accompany, carry)
 
-    memory = memory | {"log_weight": log_weight, "companion": frozen | live}
+    memory = memory | {"log_weight": weight, "companion": frozen | live}
     if tune:
         return x, _tune(memory | {"tuned": count}, accepted)
     return x, memory | {"updates": count, "accepted": memory["accepted"] + accepted}
@@ -93,18 +95,14 @@ def report(memory: Memory) -> dict[str, Array]:
     return {
         "proposal acceptance rate": memory["accepted"] / memory["updates"],
         "companion share": 1 / memory["period"],
-        "divergences": memory["companion"]["divergences"],
+        # A companion that seldom runs is barely tuned, and the draws do not rest on it.
+        "divergences": memory["companion"]["divergences"] * (memory["period"] <= 4),
     }
-
-
-def _log_weight(memory: Memory, x: Array, height: Array) -> Array:
-    log_weight = height.astype(x.dtype) - fitted_proposal.log_prob(memory["proposal"], x)
-    return jnp.where(jnp.isfinite(log_weight), log_weight, -jnp.inf)
 
 
 def _tune(memory: Memory, accepted: Array) -> Memory:
     """Track how long the chain waits at a point, which is about that point's weight."""
-    weight = jnp.minimum(jnp.exp(memory["log_weight"] - memory["log_mass"]), MAX_WEIGHT)
+    weight = jnp.minimum(jnp.exp(memory["log_weight"] - memory["proposal"]["log_mass"]), MAX_WEIGHT)
     recent = 2 / (memory["tuned"].astype(weight.dtype) + 100)
     mean_weight = memory["mean_weight"] + recent * (weight - memory["mean_weight"])
     acceptance = memory["warmup_acceptance"] + recent * (accepted - memory["warmup_acceptance"])

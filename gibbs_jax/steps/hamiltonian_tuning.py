@@ -59,7 +59,7 @@ def tune(memory: Memory, acceptance: Array, jump: Array, fall: Array, may_grow: 
     """Learn from one trajectory. Without `may_grow` the scale only shrinks."""
     # Near-certain acceptance says little about how much too small the step is: hurry at first.
     surplus = acceptance - TARGET_ACCEPTANCE + gain(memory) * (acceptance > 0.99)
-    step_size = jnp.clip(memory["step_size"] * jnp.exp(gain(memory) * surplus), 1e-15, 3.0)
+    step_size = jnp.clip(memory["step_size"] * jnp.exp(gain(memory) * surplus), 1e-15, 1.6)
     rescale = _rescale_diagonal if memory["scale"].ndim == 1 else _rescale_dense
     scale = rescale(memory["scale"], jump, fall, memory["tuned"] + 1, may_grow)
     return memory | {

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gibbs_jax.steps.hamiltonian_tuning import LogDensity, pull, push
@@ -19,8 +20,9 @@ NEGLIGIBLE_LOG_MASS = 15.0
 
 
 class Modes(NamedTuple):
-    """One row a start. Rows that repeat another, or have negligible mass, have `log_mass` -inf."""
+    """One row a climb. Rows that repeat another, or have negligible mass, have `log_mass` -inf."""
 
+    origin: Array  # where the climb began
     location: Array
     scale: Array  # lower triangular
     log_mass: Array
@@ -39,7 +41,7 @@ class _Search(NamedTuple):
 
 def find(log_density: LogDensity, starts: Array, merge_ties: bool | Array) -> Modes:
     """Climb from each row of `starts`. With `merge_ties`, modes of equal height count as one."""
-    location, height, scale = lax.map(lambda x: climb(log_density, x), starts)
+    origin, location, height, scale = _climb_all(log_density, starts)
     scale = jnp.linalg.qr(scale.mT, mode="r").mT
     log_volume = jnp.sum(jnp.log(jnp.abs(jnp.diagonal(scale, axis1=1, axis2=2))), axis=1)
     log_mass = jnp.where(jnp.isfinite(height + log_volume), height + log_volume, -jnp.inf)
@@ -50,18 +52,37 @@ def find(log_density: LogDensity, starts: Array, merge_ties: bool | Array) -> Mo
     near = jnp.sum(whitened**2, axis=-1) < 1
     rounding = 0.01 + 10 * jnp.finfo(starts.dtype).eps * jnp.abs(height)
     tied = jnp.abs(height - height[:, None]) < rounding
-    order = jnp.arange(len(starts))
+    order = jnp.arange(len(location))
     preferred = (height > height[:, None]) | (height == height[:, None]) & (order < order[:, None])
     same = (near & near.T) | (merge_ties & tied)
     repeated = jnp.any(same & preferred & (log_mass > -jnp.inf), axis=1)
     log_mass = jnp.where(repeated, -jnp.inf, log_mass)
     negligible = log_mass < jnp.max(log_mass) - NEGLIGIBLE_LOG_MASS
-    return Modes(location, scale, jnp.where(negligible, -jnp.inf, log_mass))
+    return Modes(origin, location, scale, jnp.where(negligible, -jnp.inf, log_mass))
 
 
-def climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
+def _climb_all(log_density: LogDensity, starts: Array) -> tuple[Array, ...]:
+    """Climbs that end at different heights hint at more modes, and earn a second wave."""
+    count, size = starts.shape
+    # The second wave mixes the starts' coordinates, and mirrors them a little further out.
+    rows = (np.arange(count)[:, None] + np.arange(size)) % count
+    centre = jnp.mean(starts, axis=0)
+    further = centre - 1.5 * (starts[rows, np.arange(size)] - centre)
+
+    def next_climb(heights: Array, start: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        index, x = start
+        needed = (index < count) | ~(jnp.ptp(heights[:count]) < 0.1)
+        location, height, scale = _climb(log_density, x, needed * (200 + 20 * size))
+        return heights.at[index].set(height), (location, scale)
+
+    waves = jnp.arange(2 * count, dtype=jnp.int32), jnp.concatenate([starts, further])
+    height, (location, scale) = lax.scan(next_climb, jnp.zeros(2 * count, starts.dtype), waves)
+    return waves[1], location, height, scale
+
+
+def _climb(log_density: LogDensity, x: Array, limit: Array) -> tuple[Array, Array, Array]:
     """A local maximum, its log density, and a square root of the inverse curvature there."""
-    size, limit = len(x), 200 + 20 * len(x)
+    size = len(x)
     columns = jnp.arange(size)
 
     def advance(search: _Search) -> _Search:
@@ -73,15 +94,18 @@ def climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
         height, gradient = jax.value_and_grad(log_density)(trial)
         height = height.astype(x.dtype)
         valid = jnp.isfinite(height + jnp.sum(gradient))
-        better = valid & ~probing & (height > search.height)
+        # A rise far beyond what the slope foretold may be rounding error at an extreme point.
+        rise = height - search.height
+        credible = (rise < 3 * jnp.sum(slope * jump) + 1) | (search.evaluations == 0)
+        better = valid & ~probing & (rise > 0) & credible
 
         fall = slope - pull(search.scale, gradient)
         length = jnp.linalg.norm(jump)
-        curvature = jnp.sum(jump * fall) / length**2
-        concave = valid & (curvature > 1e-6 * jnp.linalg.norm(fall) / length)
-        # Where there is no curvature to learn, a successful step asks for a longer one.
-        learn = (length > 0) & jnp.where(probing, concave, better)
-        scale = _bfgs(search.scale, jump, jnp.where(concave, fall, jump / 4))
+        direction, bend = jump / length, fall / length
+        # Against a wall, the slope rather than the curvature sets the spread.
+        least = jnp.where(probing, jnp.clip(jnp.sum(slope * direction) ** 2, 1e-4, 1), 0.01)
+        scale, curvature = _bfgs(search.scale, direction, bend, least)
+        learn = jnp.where(probing, valid & jnp.any(fall != 0), better) & jnp.isfinite(curvature)
         scale = jnp.where(learn, scale, search.scale)
         gradient = jnp.where(better, gradient, search.gradient)
         radius = jnp.where(better, jnp.maximum(search.radius, 3 * length), length / 4)
@@ -91,7 +115,7 @@ def climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
         height = jnp.where(better, height, search.height)
         promise = steepness * jnp.minimum(steepness, jnp.where(probing, jnp.inf, radius))
         stalled = ~(promise > 1e-4 + jnp.finfo(x.dtype).eps * jnp.abs(height))
-        surprise = search.surprise + jnp.where(concave, jnp.abs(jnp.log(curvature)), 0)
+        surprise = search.surprise + jnp.where(learn, jnp.abs(jnp.log(curvature)), 0)
         probed = search.probe == size - 1
         settled = probed & (surprise < 0.3 * size) & (stalled | (search.radius < 0.01))
         return _Search(
@@ -113,8 +137,13 @@ def climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
     return search.x, search.height, search.scale
 
 
-def _bfgs(scale: Array, jump: Array, fall: Array) -> Array:
-    """The BFGS update in product form, from a whitened secant of positive curvature."""
-    product = jnp.sum(jump * fall)
-    row = jump / jnp.sqrt(product * jnp.sum(jump**2)) - fall / product
-    return scale + jnp.outer(push(scale, jump), row)
+def _bfgs(scale: Array, direction: Array, bend: Array, least: Array) -> tuple[Array, Array]:
+    """The BFGS update in product form, and the curvature that it used.
+
+    `bend` is the fall of the whitened gradient per unit step along the unit vector `direction`.
+    Where the density is not concave, the size of the bend stands in for the curvature.
+    """
+    along, size = jnp.sum(direction * bend), jnp.linalg.norm(bend)
+    curvature = jnp.maximum(jnp.where(along > 1e-6 * size, along, size), least)
+    row = direction * (lax.rsqrt(curvature) - 1) - (bend - along * direction) / curvature
+    return scale + jnp.outer(push(scale, direction), row), curvature
