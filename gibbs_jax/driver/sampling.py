@@ -1,61 +1,225 @@
 """`sample`: everything in one call."""
 
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
-from gibbs_jax.engine import Sampler, run
-from gibbs_jax.engine.step import report
+from gibbs_jax.driver.guards import allocate_draws, check_data, warn_about
+from gibbs_jax.driver.kernels import kernels_for
+from gibbs_jax.driver.layout import available_cores, default_platform
+from gibbs_jax.driver.runner import Runner
+from gibbs_jax.engine import Sampler, Sweep, graph
+from gibbs_jax.engine.chains import start_from_key
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.state import named_leaves, with_keys, without_keys
+from gibbs_jax.engine.step import Key, State, Step, as_pytree, report
+from gibbs_jax.engine.tracing import Chain, Tracer, check_counts, check_length, checked_key
 from gibbs_jax.fit import Fit, Seconds
 
 
 def sample(
-    key: jax.Array | int,
-    model: Any,
-    data: Any = None,
+    key: Key | int,
+    model: Callable[..., Any] | Sampler,
+    data: Mapping[str, Any] | None = None,
     *,
     num_samples: int = 1000,
     num_warmup: int | None = None,
     num_chains: int = 4,
     thinning: int = 1,
-    keep: Sequence[str] | None = None,
+    keep: Sequence[str] | str | None = None,
     init: Any = None,
     progress: bool = True,
 ) -> Fit:
-    """Draw from the posterior of a NumPyro model, or run a `Sampler`, in float64."""
-    began = time.perf_counter()
-    with jax.enable_x64(True):
-        key = jax.random.key(key) if isinstance(key, int) else key
-        if not isinstance(model, Sampler):
-            from gibbs_jax.derive import derive
+    """Draw from the posterior of a NumPyro model, or run a `Sampler`, in float64 on all cores.
 
-            model = derive(model, data, init=init)
-        sampler = model.in_float64()
+    Ctrl-C returns the draws so far. A `ConvergenceWarning` names the sites that have not mixed.
+
+    Args:
+        key: A random key, or an integer seed.
+        model: A NumPyro model, or a `Sampler`.
+        data: The model's keyword arguments.
+        num_samples: The number of draws to keep from each chain.
+        num_warmup: The number of sweeps that tune and are dropped; the sampler has a default.
+        num_chains: The number of chains.
+        thinning: Keep the last of every `thinning` sweeps.
+        keep: The names of the sites to store; by default, all.
+        init: Starting values for some or all of a model's sites.
+        progress: Whether to show a progress bar on standard error.
+    """
+    began = time.perf_counter()
+    check_counts(num_samples=num_samples, num_chains=num_chains, thinning=thinning)
+    with jax.enable_x64(True), ExitStack() as stack:
+        key = checked_key(key)
+        sampler = _as_sampler(model, data, init).in_float64()
         num_warmup = sampler.default_warmup if num_warmup is None else num_warmup
-        draws, last = run(
-            key,
-            sampler.sweep,
-            sampler.init,
-            num_samples,
+        check_counts(num_warmup=num_warmup)
+        num_warmup, num_samples, num_chains, thinning = map(
+            int, (num_warmup, num_samples, num_chains, thinning)
+        )
+        chain = _trace(key, sampler, num_warmup > 0, _names(keep))
+        state = chain.sampling.step.code.inputs[1]
+        draws = allocate_draws(chain.keep.code.outputs, state, num_chains, num_samples)
+        check_length(num_warmup + num_samples * thinning)
+
+        cores = available_cores()
+        pool = stack.enter_context(_threads(cores)) if cores > 1 else None
+        kernels = kernels_for(chain, num_chains, thinning, default_platform(), cores, pool)
+        runner = Runner(chain, kernels, num_chains, pool, cores)
+        if kernels.uses_lapack and runner.is_parallel:
+            stack.enter_context(_blas_threads().limit(limits=1, user_api="blas"))
+        runner.start(key)
+        starts = runner.stacked(lambda group: group.state)
+        for number in range(num_chains):
+            sampler.check_start(jax.tree.map(lambda leaf: leaf[number, ...], starts))  # noqa: B023
+
+        compiled = warmed = time.perf_counter()
+        interrupted = False
+        try:
+            with _progress(num_warmup + num_samples * thinning, progress) as show:
+                if num_warmup:
+                    show("Warming up", runner.rounds(True, num_warmup, {}))
+                warmed = time.perf_counter()
+                is_new = chain.warmup is not chain.sampling
+                show("Sampling", runner.rounds(False, num_samples * thinning, draws, is_new))
+        except KeyboardInterrupt:
+            kept = (runner.position.iteration - num_warmup) // thinning
+            if kept < 1:
+                raise
+            interrupted, draws = True, {name: value[:, :kept] for name, value in draws.items()}
+        seconds = Seconds(compiled - began, warmed - compiled, time.perf_counter() - warmed)
+
+        last_state = runner.stacked(lambda group: group.state)
+        fit = Fit(
+            draws=draws,
+            stats=_stats(sampler.sweep, state, last_state, num_chains),
+            sampler=sampler,
+            last_state=last_state,
+            chain_keys=runner.stacked(lambda group: group.key),
+            iterations=runner.position.iteration,
             num_warmup=num_warmup,
-            num_chains=num_chains,
             thinning=thinning,
-            warmup=sampler.warmup,
-            keep=sampler.select(None if keep is None else tuple(keep)),
+            seconds=seconds,
+            interrupted=interrupted,
         )
-        stats = jax.vmap(lambda state: report(sampler.sweep, state))(last)
-        keys = [jax.random.split(jax.random.fold_in(key, i))[1] for i in range(num_chains)]
-        return Fit(
-            jax.tree.map(np.asarray, draws),
-            jax.tree.map(np.asarray, stats),
-            sampler,
-            last,
-            np.stack([jax.random.key_data(key) for key in keys]),
-            num_warmup + num_samples * thinning,
-            num_warmup,
-            thinning,
-            Seconds(0.0, 0.0, time.perf_counter() - began),
+    if interrupted:
+        message = f"Interrupted: returning the first {fit.num_samples:,} draws of each chain."
+        warnings.warn(message, stacklevel=2)
+    warn_about(fit, _moving_sites(chain, kernels.sampling.loop.stages.moves), runner.not_finite)
+    return fit
+
+
+def _as_sampler(model: Any, data: Mapping[str, Any] | None, init: Any) -> Sampler:
+    if isinstance(model, Sampler):
+        if data is not None or init is not None:
+            raise ValueError(
+                "A Sampler holds its own data and start, so `data` and `init` cannot be given with "
+                "one. Pass them where the sampler is made, to `Sampler` or `derive`."
+            )
+        return model
+    if not callable(model):
+        raise TypeError(
+            f"sample(key, model): expected a NumPyro model or a Sampler, not {type(model).__name__}."
         )
+    if isinstance(model, Sweep):
+        raise TypeError("A sweep needs a start too: pass Sampler(init, sweep) to `sample`.")
+    from gibbs_jax.derive import derive
+
+    return derive(model, data, init=init)
+
+
+def _names(keep: Sequence[str] | str | None) -> tuple[str, ...] | None:
+    if keep is None:
+        return None
+    if callable(keep):
+        raise TypeError(
+            "`keep` takes site names here. To store a function of the state, "
+            "pass it as Sampler(..., values=function)."
+        )
+    return (keep,) if isinstance(keep, str) else tuple(dict.fromkeys(keep))
+
+
+def _trace(key: Any, sampler: Sampler, warms_up: bool, names: tuple[str, ...] | None) -> Chain:
+    # A derived sampler has checked its data against the model, which knows what may be missing.
+    tracer = Tracer(inspect=check_data if type(sampler) is Sampler else None)
+    chain = tracer.chain(
+        key,
+        Partial(start_from_key, as_pytree(sampler.init)),
+        sampler.warmup if warms_up else None,
+        sampler.sweep,
+        Partial(_named_values, as_pytree(sampler.select(names))),
+    )
+    if not chain.keep.code.outputs:
+        raise ValueError("There is nothing to store. Name at least one site in `keep`.")
+    return chain
+
+
+def _named_values(values: Callable[[State], Any], state: State) -> dict[str, jax.Array]:
+    return named_leaves(without_keys(values(state)))
+
+
+def _moving_sites(chain: Chain, moves: Sequence[bool]) -> list[str]:
+    """The kept sites that depend on something that the sweep changes."""
+    code = chain.keep.code
+    moving = {
+        node for node, moved in zip(jax.tree.leaves(code.inputs), moves, strict=True) if moved
+    }
+    return [name for name, node in code.outputs.items() if node.variables & moving]
+
+
+def _stats(sweep: Step, state: State, last_state: State, num_chains: int) -> dict[str, np.ndarray]:
+    """What the steps report about each chain, worked out in NumPy to spare a compilation."""
+    if getattr(sweep, "report", None) is None:
+        return {}
+
+    def one_chain(raw: State) -> dict[str, jax.Array]:
+        return report(sweep, with_keys(raw, state))
+
+    inputs = jax.tree.map(graph.variable, last_state)
+    figures = graph.trace(jax.vmap(one_chain, axis_size=num_chains), inputs)
+    env = dict(zip(jax.tree.leaves(inputs), jax.tree.leaves(last_state), strict=True))
+    return {name: np.array(value) for name, value in fold(figures, env).items()}
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(count, thread_name_prefix="gibbs-jax")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@cache
+def _blas_threads() -> Any:
+    """BLAS starts threads of its own for each call, which would fight the chains for the cores."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+@contextmanager
+def _progress(sweeps: int, shown: bool) -> Iterator[Callable[[str, Iterator[int]], None]]:
+    """Gives a function that works through a phase's rounds, under a progress bar or not."""
+    if not shown:
+        yield partial(_work_through, None)
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=sweeps, unit=" sweeps", unit_scale=True) as bar:
+        yield partial(_work_through, bar)
+
+
+def _work_through(bar: Any, label: str, rounds: Iterator[int]) -> None:
+    if bar is not None:
+        bar.set_description(label, refresh=False)
+    for sweeps in rounds:
+        if bar is not None:
+            bar.update(sweeps)

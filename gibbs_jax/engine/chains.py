@@ -1,20 +1,32 @@
 """`run`: chains of sweeps as one pure function."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.random import fold_in, split
+from jax.tree_util import Partial
 
 from gibbs_jax.engine.sampler import as_function_of_key
-from gibbs_jax.engine.state import check_update, strongly_typed
-from gibbs_jax.engine.step import Key, State, Step, looped, prepare, tuning, without_bookkeeping
+from gibbs_jax.engine.staging import Stages
+from gibbs_jax.engine.step import Key, State, Step, as_pytree, tuning, without_bookkeeping
+from gibbs_jax.engine.tracing import (
+    Chain,
+    Phase,
+    Tracer,
+    check_counts,
+    check_length,
+    checked_key,
+    varying_axes,
+)
+from gibbs_jax.random import fold_in
 
 
 def run(
-    key: Key,
+    key: Key | int,
     sweep: Step,
     init: State | Callable[[Key], State],
     num_samples: int = 1000,
@@ -24,32 +36,110 @@ def run(
     thinning: int = 1,
     warmup: Step | None = None,
     keep: Callable[[State], Any] | None = None,
-    start: int = 0,
+    start: int | jax.Array = 0,
 ) -> tuple[Any, State]:
-    """Run chains, and return their draws, shaped (chain, draw, ...), and their last states."""
-    warmup = tuning(sweep) if warmup is None else warmup
-    keep = without_bookkeeping if keep is None else keep
+    """Run chains of `sweep`. Pure: it works under `jit`, `vmap` and `shard_map`, in any dtype.
 
-    def chain(index: jax.Array) -> tuple[Any, State]:
-        init_key, chain_key = split(fold_in(key, index))
+    Args:
+        key: With a chain's number and an iteration, it fixes that sweep's randomness.
+        sweep: A step `(key, state) -> state`, on any pytree of arrays.
+        init: One state for all chains, or a function `key -> state`. With `start`, it may be the
+            last states of an earlier run, which have a leading chain axis.
+        num_samples: The number of draws to keep from each chain.
+        num_warmup: The number of sweeps to drop first.
+        num_chains: The number of chains, which run as one vectorised loop.
+        thinning: Keep the last of every `thinning` sweeps.
+        warmup: The step to use while warming up; by default, `sweep` with its tuning on.
+        keep: A function of the state to store; by default, the state without its bookkeeping.
+        start: The number of sweeps that the chains have made already.
 
-        def advance(step: Step, state: State, first: Any, count: int) -> State:
-            def body(i: jax.Array, state: State) -> State:
-                after = strongly_typed(looped(step)(fold_in(chain_key, first + i), state))
-                check_update("The sweep", state, after)
-                return after
+    Returns:
+        The draws, with leading axes (chain, draw), and the last states, with a leading chain axis.
+    """
+    check_counts(
+        num_samples=num_samples, num_warmup=num_warmup, num_chains=num_chains, thinning=thinning
+    )
+    if not callable(sweep):
+        raise TypeError(
+            f"run(key, sweep, init): `sweep` is a {type(sweep).__name__}, "
+            "not a function (key, state) -> state."
+        )
+    earlier = 0 if isinstance(start, jax.core.Tracer) else int(start)
+    if earlier < 0:
+        raise ValueError(f"start counts the sweeps made already, so it cannot be {earlier}.")
+    check_length(earlier + int(num_warmup) + int(num_samples) * int(thinning))
+    key = checked_key(key)
 
-            return lax.fori_loop(0, count, body, state)
+    continues = isinstance(start, jax.core.Tracer) or earlier > 0
+    if continues and _has_chain_axis(init, num_chains):
+        begin = Partial(_own_state, init)
+    else:
+        begin = Partial(start_from_key, as_pytree(as_function_of_key(init)))
+    warmup = None if not num_warmup else tuning(sweep) if warmup is None else warmup
+    parts = (key, begin, warmup, sweep, without_bookkeeping if keep is None else keep)
 
-        def draw(state: State, first: jax.Array) -> tuple[State, Any]:
-            state = advance(sweep, state, first, thinning)
-            return state, keep(state)
+    chain = Tracer().chain(*parts)
+    if axes := varying_axes((key, chain, start)):
+        chain = Tracer(axes).chain(*parts)
+    return _run(key, chain, start, num_samples, num_warmup, num_chains, thinning)
 
-        state = strongly_typed(as_function_of_key(init)(init_key))
-        if num_warmup:
-            state = advance(warmup, strongly_typed(prepare(warmup, state)), start, num_warmup)
-        state = strongly_typed(prepare(sweep, state))
-        last, draws = lax.scan(draw, state, start + num_warmup + thinning * jnp.arange(num_samples))
+
+def start_from_key(init: Callable[[Key], State], key: Key, chain: jax.Array) -> State:
+    return init(key)
+
+
+def _own_state(states: State, key: Key, chain: jax.Array) -> State:
+    return jax.tree.map(lambda leaf: leaf[chain], states)
+
+
+def _has_chain_axis(init: Any, num_chains: int) -> bool:
+    leaves = [] if callable(init) else jax.tree.leaves(init)
+    return bool(leaves) and all(np.shape(leaf)[:1] == (num_chains,) for leaf in leaves)
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _run(
+    key: Key,
+    chain: Chain,
+    start: jax.Array,
+    num_samples: int,
+    num_warmup: int,
+    num_chains: int,
+    thinning: int,
+) -> tuple[Any, State]:
+    def one_chain(number: jax.Array) -> tuple[Any, State]:
+        chain_key, state = chain.start(key, number)
+        first = jnp.asarray(start, np.int32)
+        if chain.warmup is not None:
+            state, advance = _enter(chain.warmup, chain_key, state)
+            state = advance(state, first, num_warmup)
+        state, advance = _enter(chain.sampling, chain_key, state)
+
+        def draw(carry: tuple[jax.Array, State], _: None) -> tuple[Any, Any]:
+            iteration, state = carry
+            state = advance(state, iteration, thinning)
+            return (iteration + thinning, state), chain.keep(state)
+
+        (_, last), draws = lax.scan(draw, (first + num_warmup, state), length=num_samples)
         return draws, last
 
-    return jax.jit(jax.vmap(chain))(jnp.arange(num_chains))
+    return jax.vmap(one_chain)(jnp.arange(num_chains, dtype=np.int32))
+
+
+def _enter(phase: Phase, chain_key: Key, state: State) -> tuple[State, Callable[..., State]]:
+    """The prepared state, and a function that makes `count` sweeps from iteration `first`."""
+    # Noise stays in the loop: an outer vmap, unseen from here, would multiply a block's memory.
+    stages, data = Stages(phase.step.code), phase.step.data
+    state = phase.prepare(state)
+    invariants = stages.invariants(data, state)
+
+    def sweep(carry: tuple[jax.Array, State], _: None = None) -> tuple[Any, None]:
+        iteration, state = carry
+        state = stages.update(data, invariants, fold_in(chain_key, iteration), state)
+        return (iteration + 1, state), None
+
+    def advance(state: State, first: jax.Array, count: int) -> State:
+        carry = (first, state)
+        return (sweep(carry) if count == 1 else lax.scan(sweep, carry, length=count))[0][1]
+
+    return state, advance

@@ -30,8 +30,8 @@ _jaxpr_keys: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionar
 class Node:
     """A variable, a constant, or a primitive applied to other nodes.
 
-    `op` is "variable", "constant", a primitive's name, or "item": one result of an input that has
-    several (whose `aval` is a tuple).
+    `op` is "variable", "constant", the name of a primitive or an `atom`, or "item": one result of
+    an input that has several (whose `aval` is a tuple).
     """
 
     __array_ufunc__ = None  # NumPy operands defer to the operators below.
@@ -148,6 +148,8 @@ def bind(node: Node, arrays: Sequence[Any]) -> Any:
     """Run a node's own operation on arrays."""
     if node.op == "item":
         return arrays[0][node.params["index"]]
+    if node.primitive is None:
+        return node.params["function"](*arrays)
     return node.primitive.bind(*arrays, **node.primitive.get_bind_params(node.params))
 
 
@@ -188,6 +190,37 @@ def with_inputs(node: Node, inputs: Sequence[Node], aval: Any = None) -> Node:
     return _operation(node.op, node.primitive, node.params, node.signature, inputs, aval)
 
 
+def atom(op: str, function: Callable[..., Any], source: Node, shape: Any = None) -> Node:
+    """`function` of one node as a single operation called `op`, which analyses can recognise."""
+    aval = source.aval.update(shape=source.shape if shape is None else shape, weak_type=False)
+    return _operation(op, None, {"function": function}, op, [source], aval)
+
+
+def match(function: Callable[..., Any], node: Node) -> Node | None:
+    """The node `x` of the same type for which `node` is `function(x)`, if there is one."""
+    argument = variable(node)
+    found: dict[Node, Node] = {}
+    pairs = [(trace(function, argument), node)]
+    while pairs:
+        pattern, candidate = pairs.pop()
+        if pattern in found:
+            if found[pattern] is not candidate:
+                return None
+            continue
+        found[pattern] = candidate
+        if pattern is argument:
+            continue
+        if pattern.signature != candidate.signature or len(pattern.inputs) != len(candidate.inputs):
+            return None
+        if pattern.op == "constant" and not (
+            candidate.known and np.array_equal(pattern.value, candidate.value)
+        ):
+            return None
+        pairs.extend(zip(pattern.inputs, candidate.inputs, strict=True))
+    source = found.get(argument)
+    return source if source is not None and source.shape == node.shape else None
+
+
 def results(node: Node) -> list[Node]:
     """The separate results of an operation that has several."""
     return [
@@ -217,6 +250,17 @@ def contains(node: Node, ops: Container[str]) -> bool:
         return any(e.primitive.name in ops or within(e.params) for b in bodies for e in b.eqns)
 
     return node.op in ops or within(node.params)
+
+
+def largest_inner_size(node: Node) -> int:
+    """The most elements in any array made inside a node's loop or branches."""
+
+    def within(params: Mapping[str, Any]) -> int:
+        eqns = [eqn for body in core.jaxprs_in_params(params) for eqn in body.eqns]
+        sizes = [getattr(var.aval, "size", 0) for eqn in eqns for var in eqn.outvars]
+        return max([*sizes, *(within(eqn.params) for eqn in eqns)], default=0)
+
+    return within(node.params)
 
 
 def _operation(

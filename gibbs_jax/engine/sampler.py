@@ -97,7 +97,9 @@ def _fixed_start(state: State, key: Key) -> State:
 
 
 def _start_in_float64(init: Callable[[Key], State], key: Key) -> State:
-    return upcast(strongly_typed(init(key)))
+    # Arrays made before x64 was switched on have 32 bits, but what the steps return will have 64.
+    state = upcast(strongly_typed(init(key)))
+    return jax.tree.map(lambda x: x.astype(np.int64) if x.dtype == np.int32 else x, state)
 
 
 def _sites(state: State) -> dict[str, jax.Array]:

@@ -1,5 +1,6 @@
 """States: pytrees of arrays whose names, shapes and dtypes stay fixed along a chain."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +12,15 @@ from jax import lax
 from gibbs_jax.engine.step import State, is_bookkeeping
 
 
-def named_leaves(tree: Any, root: str = "state") -> dict[str, Any]:
+def named_leaves(tree: Any) -> dict[str, Any]:
     """The leaves of `tree` by name: `mu` for a dict entry, `theta.0` for a nested one."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".") or root: leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".") or "state"
+        if name in named:
+            raise ValueError(f"Two entries of the state are both called {name!r}. Rename one.")
+        named[name] = leaf
+    return named
 
 
 def is_float(leaf: Any) -> bool:
@@ -39,6 +43,30 @@ def strongly_typed(state: State) -> State:
     return jax.tree.map(strong, state)
 
 
+def without_keys(tree: Any) -> Any:
+    """`tree` with its random keys as integers, which NumPy can hold."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, tree)
+
+
+def with_keys(raw: Any, like: Any) -> Any:
+    """Undo `without_keys`, given a pytree of things with the original dtypes."""
+
+    def wrapped(leaf: Any, original: Any) -> Any:
+        if not is_key(original):
+            return leaf
+        found: list[Any] = []  # Only a key, and not its dtype, will tell its generator.
+        example = jax.ShapeDtypeStruct((), original.dtype)
+        jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), example)
+        return jax.random.wrap_key_data(leaf, impl=found[0])
+
+    return jax.tree.map(wrapped, raw, like)
+
+
+def nbytes(arrays: Any) -> int:
+    """The total size of a pytree of arrays, or of things with their shapes and dtypes."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+
+
 def upcast(tree: Any) -> Any:
     """`tree` with its float arrays in float64. Concrete arrays are converted on the host."""
 
@@ -52,8 +80,8 @@ def upcast(tree: Any) -> Any:
     return jax.tree.map(widened, tree)
 
 
-def check_update(who: str, before: State, after: State, *, whole: bool = True) -> None:
-    """Refuse an update that changes the form of the state.
+def checked_update(who: str, before: State, after: State, *, whole: bool = True) -> State:
+    """`after`, unless the update changed the form of the state.
 
     One step of a sweep (`whole=False`) may add entries, and drop bookkeeping, for the next to use.
     """
@@ -69,31 +97,41 @@ def check_update(who: str, before: State, after: State, *, whole: bool = True) -
             f"{who} dropped {lost[0]!r} from the state. "
             "Return the whole state, as in {**state, 'name': value}."
         )
-    for name, value in new.items():
-        if name in old:
-            _check_entry(who, name, jax.typeof(old[name]), jax.typeof(value))
-        elif whole:
-            raise ValueError(
-                f"{who} added {name!r} to the state. Give it a starting value in `init`."
-            )
-    if whole and jax.tree.structure(before) != jax.tree.structure(after):
+    if whole and (added := [name for name in new if name not in old]):
+        raise ValueError(
+            f"{who} added {added[0]!r} to the state. Give it a starting value in `init`."
+        )
+    tree = jax.tree.structure(after)
+    if whole and jax.tree.structure(before) != tree:
         raise TypeError(
             f"{who} changed the structure of the state from {jax.tree.structure(before)} "
-            f"to {jax.tree.structure(after)}. Return the same containers that it is given."
+            f"to {tree}. Return the same containers that it is given."
         )
+    return tree.unflatten(
+        _checked_entry(who, name, old[name], value) if name in old else value
+        for name, value in new.items()
+    )
 
 
-def _check_entry(who: str, name: str, old: Any, new: Any) -> None:
+def _checked_entry(who: str, name: str, before: Any, after: Any) -> Any:
+    if after is before:
+        return after
+    old, new = jax.typeof(before), jax.typeof(after)
     if old.shape != new.shape:
         raise ValueError(
             f"{who} changed the shape of {name!r} from {old.shape} to {new.shape}. "
             "Start it with the shape that the step returns, or correct the step."
         )
-    if old.dtype != new.dtype:
-        raise TypeError(
-            f"{who} changed the dtype of {name!r} from {old.dtype} to {new.dtype}. Start it with "
-            "the dtype that the step returns (0.0, not 0, for a real), or cast the step's result."
-        )
+    if old.dtype == new.dtype:
+        return after
+    # These two differences come from the x64 flag, not from the step, and the cast loses nothing.
+    is_python_number = new.weak_type and new.dtype.kind == getattr(old.dtype, "kind", None)
+    if is_python_number or (new.dtype, old.dtype) == (np.int32, np.int64):
+        return lax.convert_element_type(after, old.dtype)
+    raise TypeError(
+        f"{who} changed the dtype of {name!r} from {old.dtype} to {new.dtype}. Start it with "
+        "the dtype that the step returns (0.0, not 0, for a real), or cast the step's result."
+    )
 
 
 def _kind(state: State) -> str:

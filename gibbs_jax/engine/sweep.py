@@ -6,9 +6,9 @@ from typing import Literal
 import jax
 from jax import lax
 
-from gibbs_jax.engine.state import check_update, strongly_typed
+from gibbs_jax.engine.state import checked_update, strongly_typed
 from gibbs_jax.engine.step import Key, State, Step, as_pytree, name_of, prepare, report, tuning
-from jax.random import split
+from gibbs_jax.random import split
 
 Order = Literal["fixed", "random"]
 
@@ -54,8 +54,7 @@ class Sweep:
         step = self.steps[position]
         # A step that assigns into its dict must not alter the caller's.
         updated = step(key, jax.tree.map(lambda leaf: leaf, state))
-        check_update(f"Step {position + 1} ({name_of(step)})", state, updated, whole=whole)
-        return updated
+        return checked_update(f"Step {position + 1} ({name_of(step)})", state, updated, whole=whole)
 
     def _in_random_order(self, key: Key, state: State) -> State:
         count = len(self.steps)

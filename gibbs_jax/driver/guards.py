@@ -1,0 +1,119 @@
+"""What `sample` refuses before it starts, and what it warns about afterwards."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.state import is_float, nbytes
+from gibbs_jax.fit import ConvergenceWarning, Fit
+
+_ALWAYS_FITS = 2**26  # bytes
+_MAX_LINES = 8
+# Operations whose result is not finite wherever an input is not.
+_SPREADING = frozenset(
+    {"add", "sub", "mul", "neg", "abs", "square", "sqrt", "log", "log1p", "reduce_sum"}
+    | {"dot_general", "broadcast_in_dim", "reshape", "squeeze", "transpose"}
+)
+
+
+def check_data(state: Any) -> None:
+    """Refuse data that are empty or not finite, if the graph of a sweep sums over all of them.
+
+    An infinite bound, or a NaN that the sweep masks, does not reach a sum in that way.
+    """
+    origins: dict[Node, Node] = {}
+    outputs = set(jax.tree.leaves(state))
+    for node in graph.ancestors(state):
+        if node.op == "constant" and node.known and node.shape:
+            if not node.size or (is_float(node) and not np.isfinite(node.value).all()):
+                origins[node] = node
+        elif origins and (sources := [n for n in _spreading_inputs(node) if n in origins]):
+            origin = origins[node] = origins[sources[0]]
+            if not node.shape or (node in outputs and origin.size):
+                raise ValueError(_bad_data(np.asarray(origin.value)))
+
+
+def _spreading_inputs(node: Node) -> tuple[Node, ...]:
+    if node.op in _SPREADING or (node.op == "integer_pow" and node.params["y"] > 0):
+        return node.inputs
+    keeps_first = node.op == "div" or (node.op == "convert_element_type" and is_float(node))
+    return node.inputs[:1] if keeps_first else ()
+
+
+def _bad_data(array: np.ndarray) -> str:
+    if not array.size:
+        return (
+            f"The sweep's data are empty: it sums over an array of shape {array.shape}. "
+            "Give it at least one observation."
+        )
+    where = np.argwhere(~np.isfinite(array))[0]
+    return (
+        f"The sweep's data are not finite: element {where.tolist()} of an array of shape "
+        f"{array.shape} is {array[tuple(where)]}. Correct it, or drop that observation."
+    )
+
+
+def allocate_draws(
+    sites: Mapping[str, Node], state: Any, num_chains: int, num_samples: int
+) -> dict[str, np.ndarray]:
+    """Room for the draws, or an error if they and the chains' states cannot fit in memory."""
+    draw_bytes = num_chains * num_samples * nbytes(list(sites.values()))
+    # A round holds the old states and the new, and the fit holds a copy.
+    needed = draw_bytes + 3 * num_chains * nbytes(state)
+    if needed > _ALWAYS_FITS and needed > (free := available_memory()):
+        largest = sorted(sites, key=lambda name: -nbytes(sites[name]))[:3]
+        raise MemoryError(
+            f"{num_chains:,} chains of {num_samples:,} draws need {needed / 1e9:,.1f} GB of "
+            f"memory, but {free / 1e9:,.1f} GB are free. Name fewer sites in `keep` (the largest: "
+            f"{', '.join(largest)}), or lower num_samples and raise `thinning`, or run fewer chains."
+        )
+    return {
+        name: np.empty((num_chains, num_samples, *node.shape), node.dtype)
+        for name, node in sites.items()
+    }
+
+
+def available_memory() -> int:
+    """Free bytes on the machine, or within this container's limit if that is less."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if Path(path).exists() and (limit := Path(path).read_text().strip()).isdigit():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free
+
+
+def warn_about(fit: Fit, moving: list[str], not_finite: set[str]) -> None:
+    """Warn once about everything that puts the draws in doubt. Only `moving` sites should mix."""
+    from gibbs_jax.diagnostics import convergence_problems
+
+    problems = [_not_finite(name, fit.draws[name]) for name in sorted(not_finite)]
+    for name, counts in fit.stats.items():
+        if name.endswith(("divergences", "failures")) and counts.sum() > 0:
+            problems.append(f"{name}: {counts.sum():,.0f}. The draws may be biased.")
+    judged = {name: fit.draws[name] for name in moving if name not in not_finite}
+    unmixed = convergence_problems(judged) if judged and fit.num_samples else []
+    problems = [problem for problem in problems if problem] + unmixed
+    if len(problems) > _MAX_LINES:
+        problems[_MAX_LINES:] = [f"And {len(problems) - _MAX_LINES} more: see fit.summary()."]
+    if unmixed:
+        problems.append("Raise num_warmup and num_samples, and look at fit.plot().")
+    if problems:
+        warnings.warn("\n".join(problems), ConvergenceWarning, stacklevel=3)
+
+
+def _not_finite(name: str, draws: np.ndarray) -> str:
+    if count := sum(np.count_nonzero(np.isnan(chain)) for chain in draws):
+        return (
+            f"Site {name!r}: {count:,} values are NaN, though the state that they come from is not."
+        )
+    count = sum(np.count_nonzero(np.isinf(chain)) for chain in draws)
+    cause = "A very vague prior can overflow like this; otherwise the chain has diverged."
+    return f"Site {name!r}: {count:,} values are infinite. {cause}" if count else ""

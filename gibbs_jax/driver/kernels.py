@@ -1,0 +1,127 @@
+"""The compiled programs of a chain, remembered by their structure."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gibbs_jax.driver.compiler import Compiler, remembered
+from gibbs_jax.driver.layout import LAPACK, Layout, group_size, suits_groups
+from gibbs_jax.driver.loop import Loop
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.program import Code, Program
+from gibbs_jax.engine.tracing import Chain, Phase
+
+Compiled = Future[Callable[..., Any]]
+_INTEGER = jax.ShapeDtypeStruct((), np.int32)
+
+
+class PhaseKernels(NamedTuple):
+    """`enter` is None where it would do nothing, and so is `finish`."""
+
+    loop: Loop
+    enter: Compiled | None
+    advance: Compiled
+    finish: Compiled | None
+
+
+class Kernels(NamedTuple):
+    layout: Layout
+    start: Compiled
+    warmup: PhaseKernels | None
+    sampling: PhaseKernels
+    uses_lapack: bool
+
+    def wait(self) -> None:
+        phases = [phase[1:] for phase in (self.warmup, self.sampling) if phase]
+        for future in (self.start, *(future for phase in phases for future in phase if future)):
+            future.result()
+
+
+def kernels_for(
+    chain: Chain, num_chains: int, thinning: int, platform: str, cores: int, pool: Executor | None
+) -> Kernels:
+    """Compile a chain's programs, unless programs of the same structure have been compiled."""
+    group, one_thread = group_size(platform, num_chains), 2 * num_chains > cores
+    setting = (platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable)
+
+    def build() -> Kernels:
+        steps = [phase.step.code for phase in (chain.warmup, chain.sampling) if phase]
+        grouped = group > 1 and (platform != "cpu" or all(map(suits_groups, steps)))
+        layout = Layout(platform, group if grouped else 1, one_thread)
+        kernels = _compile(chain, thinning, layout, Compiler(platform, one_thread, pool))
+        kernels.wait()
+        return kernels
+
+    return remembered((jax.tree.structure(chain), thinning, group, one_thread, setting), build)
+
+
+def _compile(chain: Chain, thinning: int, layout: Layout, compiler: Compiler) -> Kernels:
+    # The longest compilation goes first, and the rest are lowered while it runs.
+    sampling = _compile_phase(chain.sampling, chain.keep.code, thinning, layout, compiler)
+    warmup = None
+    if chain.warmup is not None:
+        same = jax.tree.structure(chain.warmup) == jax.tree.structure(chain.sampling)
+        warmup = sampling if same else _compile_phase(chain.warmup, None, 1, layout, compiler)
+
+    code = chain.start.code
+    start = compiler.submit(
+        partial(_start, code, layout),
+        _like(code.parameters),
+        _like(code.inputs[0]),
+        _like(code.inputs[1], layout.axes),
+    )
+    codes = [p.code for p in jax.tree.leaves(chain, lambda part: isinstance(part, Program))]
+    nodes = graph.ancestors([code.outputs for code in codes])
+    return Kernels(layout, start, warmup, sampling, any(graph.contains(n, LAPACK) for n in nodes))
+
+
+def _compile_phase(
+    phase: Phase, keep: Code | None, thinning: int, layout: Layout, compiler: Compiler
+) -> PhaseKernels:
+    step, prepare = phase.step.code, phase.prepare.code
+    loop = Loop(step, keep, thinning, layout)
+    recording, axes = loop.recording, layout.axes
+    data, keep_data = _like(step.parameters), _like(keep.parameters) if keep else []
+    key, state = _like(step.inputs, axes)
+    records = _like(recording.records, (loop.rows, *axes)) if recording else []
+    invariants = _like(loop.stages.invariant_nodes, axes)
+
+    span = jax.ShapeDtypeStruct((3,), np.int32)
+    advance = compiler.submit(
+        loop.advance, (data, keep_data), invariants, key, state, records, span, donate=[4]
+    )
+    enter = finish = None
+    if invariants or prepare.effects or prepare.outputs != prepare.inputs[0]:
+        enter = compiler.submit(
+            partial(_enter, loop, prepare),
+            _like(prepare.parameters),
+            data,
+            _like(prepare.inputs[0], axes),
+        )
+    if recording and recording.finished:
+        buffers = _like(recording.finished, (loop.rows, *axes))
+        finish = compiler.submit(
+            partial(recording.finish, layout.each),
+            *(keep_data, state, records, buffers, _INTEGER, _INTEGER),
+            donate=[3],
+        )
+    return PhaseKernels(loop, enter, advance, finish)
+
+
+def _start(code: Code, layout: Layout, data: Any, key: Any, numbers: jax.Array) -> Any:
+    return layout.each(partial(Program(code, data), key))(numbers)
+
+
+def _enter(loop: Loop, prepare: Code, prepare_data: Any, data: Any, state: Any) -> Any:
+    return loop.enter(Program(prepare, prepare_data), data, state)
+
+
+def _like(nodes: Any, leading: tuple[int, ...] = ()) -> Any:
+    def example(node: graph.Node) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*leading, *node.shape), node.dtype)
+
+    return jax.tree.map(example, nodes)

@@ -1,0 +1,83 @@
+"""How chains are laid out: one at a time or vectorised in groups, and on how many threads."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.program import Code
+from gibbs_jax.engine.staging import CALLBACKS, Stages, power_of_two, working_bytes
+
+# Bytes for a block of noise, and for the buffers of draws. On a CPU both stay near the L2 cache.
+_CPU_BYTES = 2**19, 2**21
+_ACCELERATOR_BYTES = 2**26, 2**28
+
+_MANY_CHAINS, _MAX_GROUP, _SMALL_SWEEP_BYTES = 64, 64, 2048
+LAPACK = frozenset({"cholesky", "triangular_solve", "lu", "eigh", "qr", "geqrf", "svd"})
+# Under vmap, every chain pays for each branch and waits for the slowest loop.
+_BAD_IN_GROUPS = LAPACK | CALLBACKS | {"while", "cond"}
+
+
+class Layout(NamedTuple):
+    """Chains run in groups of `group`. A group of one has no chain axis."""
+
+    platform: str
+    group: int
+    one_thread: bool
+
+    @property
+    def block_bytes(self) -> int:
+        """The memory for one chain's block of noise."""
+        return self._bytes[0] // self.group
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The memory for one chain's buffers of draws."""
+        return self._bytes[1] // self.group
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return () if self.group == 1 else (self.group,)
+
+    @property
+    def _bytes(self) -> tuple[int, int]:
+        return _CPU_BYTES if self.platform == "cpu" else _ACCELERATOR_BYTES
+
+    def each(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` applied to each chain of a group."""
+        return function if self.group == 1 else jax.vmap(function)
+
+    def chain_numbers(self, first: int, num_chains: int) -> np.ndarray:
+        """The numbers of a group's chains. The last group is filled up with repeats."""
+        numbers = np.minimum(np.arange(first, first + self.group, dtype=np.int32), num_chains - 1)
+        return numbers.reshape(self.axes)
+
+
+def group_size(platform: str, num_chains: int) -> int:
+    """The group size for a sweep that suits vmap. It ignores the cores, so that draws do too."""
+    if platform != "cpu":
+        return num_chains
+    return 1 if num_chains < _MANY_CHAINS else power_of_two(num_chains // 8, 1, _MAX_GROUP)
+
+
+def suits_groups(step: Code) -> bool:
+    """Whether a CPU runs this step faster for many chains at once than for one after another."""
+    loop = Stages(step, _CPU_BYTES[0] // _MAX_GROUP).loop
+    work = [node for node in loop if node.inputs]
+    is_small = working_bytes(work) <= _SMALL_SWEEP_BYTES
+    return is_small and not any(graph.contains(node, _BAD_IN_GROUPS) for node in work)
+
+
+def available_cores() -> int:
+    """The cores that this process may use, which `taskset` or a scheduler may have narrowed."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def default_platform() -> str:
+    device = jax.config.jax_default_device
+    return getattr(device, "platform", device) or jax.default_backend()

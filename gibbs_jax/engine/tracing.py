@@ -1,0 +1,201 @@
+"""Tracing the parts of a chain into programs.
+
+They are traced afresh at every call, so a changed global or array is never stale; what is cached
+is the compilation of their structure.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.program import Program
+from gibbs_jax.engine.state import checked_update, is_key, strongly_typed
+from gibbs_jax.engine.step import Key, State, Step, looped
+from gibbs_jax.random import fold_in, split
+
+# Iterations are counted, and folded into keys, as 32-bit integers.
+MAX_ITERATIONS = 2**31 - 2**20
+_INDEX = jax.ShapeDtypeStruct((), np.int32)
+
+
+class Phase(NamedTuple):
+    """Warm-up or sampling: `prepare(state)` once, then `step(key, state)` over and over."""
+
+    prepare: Program
+    step: Program
+
+
+class Chain(NamedTuple):
+    """`start(key, chain) -> (chain_key, state)`, the two phases, and `keep(state)`."""
+
+    start: Program
+    warmup: Phase | None
+    sampling: Phase
+    keep: Program
+
+
+def chain_keys(key: Key | jax.Array, chain: jax.Array) -> tuple[Key, Key]:
+    """A chain's keys for its start and for its sweeps, whatever other chains there are."""
+    if not is_key(key):
+        key = jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)
+    start_key, chain_key = split(fold_in(key, chain))
+    return start_key, chain_key
+
+
+def checked_key(key: Any) -> Any:
+    """One random key, old or new style, or a seed as an array."""
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        dtype = jax.dtypes.canonicalize_dtype(np.int64)
+        if not np.iinfo(dtype).min <= key <= np.iinfo(dtype).max:
+            raise ValueError(f"The seed {key} does not fit in {dtype}. Use a smaller one.")
+        return np.asarray(key, dtype)
+    is_raw = getattr(key, "dtype", None) == np.uint32 and key.ndim == 1
+    if not (is_raw or (is_key(key) and key.ndim == 0)):
+        what = f"an array of shape {key.shape}" if hasattr(key, "shape") else type(key).__name__
+        raise TypeError(
+            f"The first argument must be one random key, such as jax.random.key(0), or an "
+            f"integer seed. Got {what}."
+        )
+    return key
+
+
+def check_counts(**counts: Any) -> None:
+    """Refuse sizes of a run that are no whole numbers, too small or too large."""
+    for name, value in counts.items():
+        least = 0 if name == "num_warmup" else 1
+        if isinstance(value, bool) or not isinstance(value, int | np.integer):
+            raise TypeError(f"{name} must be an integer, not {value!r}.")
+        if not least <= value <= MAX_ITERATIONS:
+            raise ValueError(f"{name} must be between {least} and {MAX_ITERATIONS:,}, not {value}.")
+
+
+def check_length(sweeps: int) -> None:
+    if sweeps > MAX_ITERATIONS:
+        raise ValueError(
+            f"A chain can make at most {MAX_ITERATIONS:,} sweeps, but this one would make "
+            f"{sweeps:,}. Lower num_samples or thinning, and run more chains."
+        )
+
+
+class Tracer:
+    """Traces callable pytrees, with their arrays as data that the resulting programs share.
+
+    Under `shard_map`, `varying` names the mesh axes that keys and states must vary over.
+    `inspect` sees the graph of each step, as nodes for its new state, before data are folded.
+    """
+
+    def __init__(
+        self, varying: frozenset = frozenset(), inspect: Callable[[Any], None] | None = None
+    ) -> None:
+        self._varying, self._inspect = varying, inspect
+        self._constants: dict[int, Node] = {}
+
+    def chain(
+        self,
+        key: Any,
+        init: Callable[[Key, jax.Array], State],
+        warmup: Step | None,
+        sweep: Step,
+        keep: Callable[[State], Any],
+    ) -> Chain:
+        """`init` takes the chain's number as well as its key."""
+        start = self.program(self._start, init, key, _INDEX)
+        chain_key, state = start.code.outputs
+        tuning = None
+        if warmup is not None and not _same(warmup, sweep):
+            # A plain function that wraps the sweep's steps needs their bookkeeping too.
+            owner = warmup if getattr(warmup, "prepare", None) else sweep
+            tuning = self._phase("The warm-up step", owner, warmup, chain_key, state)
+            state = tuning.prepare.code.outputs
+        sampling = self._phase("The sweep", sweep, sweep, chain_key, state)
+        kept = self.program(_keep, keep, sampling.prepare.code.outputs)
+        return Chain(
+            start, sampling if warmup is not None and not tuning else tuning, sampling, kept
+        )
+
+    def program(
+        self, apply: Callable[..., Any], function: Any, *examples: Any, inspect: bool = False
+    ) -> Program:
+        """Trace `apply(function, *arguments)` on arguments like `examples`."""
+        inputs = jax.tree.map(graph.variable, examples)
+        effects: list[Node] = []
+        outputs = graph.trace(apply, jax.tree.map(self._lift, function), *inputs, effects=effects)
+        if inspect and self._inspect:
+            self._inspect(outputs)
+        return Program.from_graph(inputs, outputs, effects)
+
+    def _phase(self, who: str, owner: Step, step: Step, key: Node, state: State) -> Phase:
+        prepare = self.program(self._prepare, owner, state)
+        state = prepare.code.outputs
+        step = looped(step)
+        if isinstance(step, Program) and _fits(step, key, state):
+            return Phase(prepare, step)
+        return Phase(
+            prepare, self.program(partial(self._step, who), step, key, state, inspect=True)
+        )
+
+    def _lift(self, leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or not _is_numeric(leaf):
+            return leaf
+        if id(leaf) not in self._constants:
+            self._constants[id(leaf)] = graph.constant(leaf)
+        return self._constants[id(leaf)]
+
+    def _start(self, init: Any, key: Any, chain: jax.Array) -> tuple[Key, State]:
+        start_key, chain_key = chain_keys(key, chain)
+        state = init(start_key, chain)
+        if not jax.tree.leaves(state):
+            raise ValueError("The state is empty. Give `init` a starting value for each site.")
+        return self._typed((chain_key, state))
+
+    def _prepare(self, step: Step, state: State) -> State:
+        hook = getattr(step, "prepare", None)
+        return state if hook is None else self._typed(hook(state))
+
+    def _step(self, who: str, step: Step, key: Key, state: State) -> State:
+        # A step may assign into the dict that it is given.
+        updated = step(key, jax.tree.map(lambda leaf: leaf, state))
+        return self._typed(checked_update(who, state, updated))
+
+    def _typed(self, state: State) -> State:
+        def vary(leaf: jax.Array) -> jax.Array:
+            missing = self._varying - varying_axes(leaf)
+            return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+        state = strongly_typed(state)
+        return jax.tree.map(vary, state) if self._varying else state
+
+
+def varying_axes(tree: Any) -> frozenset:
+    """The axes of an enclosing `shard_map` over which some leaf differs."""
+    tracers = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer))
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in tracers))
+
+
+def _keep(keep: Callable[[State], Any], state: State) -> Any:
+    return strongly_typed(keep(state))
+
+
+def _is_numeric(array: Any) -> bool:
+    return is_key(array) or array.dtype.kind not in "OSUMm"
+
+
+def _same(first: Step, second: Step) -> bool:
+    (leaves, tree), (other_leaves, other_tree) = jax.tree.flatten(first), jax.tree.flatten(second)
+    return tree == other_tree and all(a is b for a, b in zip(leaves, other_leaves, strict=True))
+
+
+def _fits(step: Program, key: Node, state: State) -> bool:
+    """Whether a step that is a program already can be used without tracing it again."""
+
+    def types(tree: Any) -> Any:
+        return jax.tree.structure(tree), [node.aval for node in jax.tree.leaves(tree)]
+
+    code = step.code
+    return types(code.inputs) == types((key, state)) and types(code.outputs) == types(state)
