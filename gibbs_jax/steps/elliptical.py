@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gibbs_jax.steps.slice import shrink
+from gibbs_jax.steps.slice import draw_uniforms, shrink
 
 
 def elliptical_slice_update(
@@ -18,5 +18,5 @@ def elliptical_slice_update(
         # Written as a change to x, so that an angle of zero gives x exactly.
         return (x + (x - mean) * (jnp.cos(angle) - 1) + noise * jnp.sin(angle)).astype(x.dtype)
 
-    circle = jnp.asarray(2 * jnp.pi, x.dtype)
-    return rotated(shrink(key, lambda angle: log_likelihood(rotated(angle)), circle))
+    uniforms = draw_uniforms(key, 2, (), x.dtype)
+    return rotated(shrink(uniforms, lambda angle: log_likelihood(rotated(angle)), 2 * jnp.pi))

@@ -155,6 +155,9 @@ def sample_path(key: Array, log_unary: Array, log_pair: Array) -> Array:
         state = _choose(_aligned(_times(filtered, into))[0], u)
         return state, state
 
-    inputs = (_filter(log_unary, log_pair)[1], random.uniform(key, (length, batch), log_unary.dtype))
+    inputs = (
+        _filter(log_unary, log_pair)[1],
+        random.uniform(key, (length, batch), log_unary.dtype),
+    )
     beyond = jnp.zeros_like(log_unary[0, 0], int)
     return _scan(back, beyond, inputs, log_pair, length, reverse=True)[1].T

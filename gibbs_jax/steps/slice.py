@@ -1,78 +1,105 @@
 """Slice sampling of independent elements, by shrinking a randomly placed window."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from gibbs_jax import random
 
 LogDensity = Callable[[Array], Array]
 
-# A move and its reverse reject the same candidates, so any rule for giving up that sees only
-# which tries failed keeps detailed balance. This many tries narrow a window by about 1e21.
-MAX_TRIES = 100
-TRIES_PER_BLOCK = 12
+# A move and its reverse reject the same candidates, so a rule for staying put that sees only which
+# tries failed keeps detailed balance exactly. This many tries narrow a window by about 1e9.
+MAX_TRIES = 40
+# Up to this many elements, drawing for every try up front beats a generator inside the loop.
+FEW_ELEMENTS = 4
+# The share of updates that widen their windows, and the share that wait for every element.
 RARE = 1 / 8
-STRAGGLERS = 1 / 16
-WIDTH_PER_MOVE = 12.0
+# The share of elements that the other updates leave where they are rather than wait for.
+STRAGGLERS = 0.1
+WIDTH_PER_MOVE = 24.0
+
+
+class Uniforms(NamedTuple):
+    """What one update needs of its key: uniforms to start with, and one for each try."""
+
+    start: Array
+    at_try: Callable[[Array], Array]
+
+
+def draw_uniforms(key: Array, count: int, shape: tuple[int, ...], dtype: DTypeLike) -> Uniforms:
+    """Uniforms of the given `shape`, `count` of them to start with."""
+    if math.prod(shape) <= FEW_ELEMENTS:
+        block = random.uniform(key, (MAX_TRIES + 1 + count, *shape), dtype)
+        return Uniforms(
+            block[-count:], lambda tries: lax.dynamic_index_in_dim(block, tries, 0, False)
+        )
+    keys = random.split(key, MAX_TRIES + 2)
+    start = random.uniform(keys[-1], (count, *shape), dtype)
+    return Uniforms(start, lambda tries: random.uniform(keys[tries], shape, dtype))
 
 
 def shrink(
-    key: Array,
+    uniforms: Uniforms,
     log_density_at: LogDensity,
-    window: Array,
+    window: ArrayLike,
     current: Array | None = None,
     stragglers: ArrayLike = 0,
 ) -> Array:
     """Draw offsets from the slice under `log_density_at(0)`, in windows placed around zero.
 
-    Up to `stragglers` elements may be left at zero so that the others need not wait for them.
+    It uses the first two of `uniforms.start`. Up to `stragglers` elements may be left at zero.
     """
-    shape, dtype = window.shape, window.dtype
-    start_key, tries_key = random.split(key)
-    place, height = random.uniform(start_key, (2, *shape), dtype)
-    depth = -jnp.log1p(-height)
-    zero = jnp.zeros_like(window)
+    left, depth = -uniforms.start[0] * window, -jnp.log(uniforms.start[1])
 
     def finite(value: Array) -> Array:
-        return jnp.where(jnp.isfinite(value), value, -jnp.inf).astype(dtype)
+        return jnp.where(jnp.isfinite(value), value, -jnp.inf).astype(depth.dtype)
 
     def unfinished(carry: tuple) -> Array:
         tries, pending, *_ = carry
-        return (tries < MAX_TRIES) & (jnp.sum(pending) > stragglers)
+        return (tries <= MAX_TRIES) & (jnp.sum(pending) > stragglers)
 
     def attempt(carry: tuple) -> tuple:
         tries, pending, left, right, offset, current = carry
         value = finite(log_density_at(offset))
-        # Try -1 evaluates the current point here, so that the density is compiled once.
-        current = jnp.where(tries < 0, value, current)
-        pending &= (tries < 0) | ~(current - value <= depth)
+        # Try 0 is the current point. Evaluating it here means compiling the density only once.
+        current = jnp.where(tries == 0, value, current)
+        pending &= (tries == 0) | ~(current - value <= depth)
         left = jnp.where(offset < 0, offset, left)
         right = jnp.where(offset > 0, offset, right)
-        u = random.uniform(random.fold_in(tries_key, tries + 2), shape, dtype)
-        offset = jnp.where(pending, left + u * (right - left), offset)
+        # A point of zero density has no slice. It looks ever farther for the support instead.
+        u, reach = uniforms.at_try(tries), jnp.exp2(tries.astype(depth.dtype) - 8)
+        candidate = jnp.where(current > -jnp.inf, left + u * (right - left), (u - 0.5) * reach)
+        offset = jnp.where(pending, candidate, offset)
         return tries + 1, pending, left, right, offset, current
 
-    left = -place * window
+    tries = np.uint32(0)
     if current is None:
-        tries, offset, current = -1, zero, zero
+        offset = current = jnp.zeros_like(left)
     else:
-        u = random.uniform(random.fold_in(tries_key, 0), shape, dtype)
-        tries, offset, current = 0, left + u * window, finite(current)
-    start = (jnp.int32(tries), jnp.ones(shape, bool), left, left + window, offset, current)
+        tries, offset, current = (
+            np.uint32(1),
+            left + uniforms.at_try(tries) * window,
+            finite(current),
+        )
+    start = (tries, jnp.ones_like(left, bool), left, left + window, offset, current)
     _, pending, _, _, offset, _ = lax.while_loop(unfinished, attempt, start)
     return jnp.where(pending, 0, offset)
 
 
-def _window(key: Array, width: Array) -> tuple[Array, Array]:
+def _window(u: Array, width: ArrayLike) -> tuple[Array, Array]:
     """Choose this update's windows, and how many elements it need not wait for."""
-    u = 1 - random.uniform(key, (), width.dtype)
+    # One choice serves all the elements, so that most updates have no slow one.
+    size, u = u.size, u.ravel()[:1].sum()
     # With P(window > w) ~ w^(-1/2), even a Cauchy's tails are left in finite expected time.
-    widening = jnp.maximum(1, RARE / u) ** 2
+    window = jnp.asarray(width, u.dtype) * jnp.maximum(1, RARE / u) ** 2
     # Now and then wait for all, or an element whose window is far too wide would never move.
-    return width * widening, jnp.where(u > 1 - RARE, 0, int(STRAGGLERS * width.size))
+    return window, jnp.where(u > 1 - RARE, 0, int(STRAGGLERS * size))
 
 
 def slice_update(
@@ -80,27 +107,27 @@ def slice_update(
 ) -> Array:
     """Update real `x`, where element i of `log_density(x)` depends on `x[i]` alone.
 
-    Any positive `width` is valid, and about ten standard deviations is fastest. Passing
+    Any positive `width` is valid, and 10 to 20 standard deviations is fastest. Passing
     `current = log_density(x)` saves an evaluation. Non-finite densities count as zero.
     """
     x = jnp.asarray(x)
-    window_key, key = random.split(key)
-    window, stragglers = _window(window_key, jnp.full(x.shape, width, x.dtype))
-    return x + shrink(key, lambda offset: log_density(x + offset), window, current, stragglers)
+    uniforms = draw_uniforms(key, 3, x.shape, x.dtype)
+    window, stragglers = _window(uniforms.start[2], width)
+    return x + shrink(uniforms, lambda offset: log_density(x + offset), window, current, stragglers)
 
 
 def discrete_slice_update(key: Array, log_density: LogDensity, x: Array, width: ArrayLike) -> Array:
     """Update integer `x` as `slice_update` does, each integer standing for a unit interval."""
     x = jnp.asarray(x)
-    window_key, jitter_key, key = random.split(key, 3)
-    window, stragglers = _window(window_key, jnp.maximum(jnp.full(x.shape, width, float), 4))
+    uniforms = draw_uniforms(key, 4, x.shape, jnp.result_type(float))
+    window, stragglers = _window(uniforms.start[2], jnp.maximum(width, 4))
     window = jnp.minimum(window, jnp.iinfo(x.dtype).max / 2)
-    jitter = random.uniform(jitter_key, x.shape, window.dtype)
 
     def moved(offset: Array) -> Array:
-        return x + jnp.floor(jitter + offset).astype(int).astype(x.dtype)
+        return x + jnp.floor(uniforms.start[3] + offset).astype(int).astype(x.dtype)
 
-    return moved(shrink(key, lambda offset: log_density(moved(offset)), window, None, stragglers))
+    offset = shrink(uniforms, lambda offset: log_density(moved(offset)), window, None, stragglers)
+    return moved(offset)
 
 
 def tune_width(width: ArrayLike, old_x: Array, new_x: Array, iteration: ArrayLike) -> Array:

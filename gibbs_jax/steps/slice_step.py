@@ -111,7 +111,7 @@ def _below(low: Any, high: Any) -> Any:
 
 
 def _inside(x: Any, low: Any, high: Any) -> Any:
-    if jnp.issubdtype(x.dtype, jnp.integer):
+    if jnp.issubdtype(jnp.result_type(x), jnp.integer):
         return (low <= x) & (x <= high)
     return (low < x) & (x < high)
 

@@ -50,7 +50,13 @@ def assert_paths_follow_weights(unary, pair):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 4, 3, (1, 1)), (2, 4, 2, (2, 3)), (2, 2, 10, (1, 1)), (1, 1, 3, (1, 0)), (1, 3, 1, (1, 2))],
+    [
+        (1, 4, 3, (1, 1)),
+        (2, 4, 2, (2, 3)),
+        (2, 2, 10, (1, 1)),
+        (1, 1, 3, (1, 0)),
+        (1, 3, 1, (1, 2)),
+    ],
 )
 def test_agrees_with_enumeration(sizes):
     unary, pair = problem(*sizes)
