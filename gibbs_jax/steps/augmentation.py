@@ -37,6 +37,6 @@ def polya_gamma(
     return weight, excess / jnp.where(weight == 0, 1, weight)
 
 
-def _broadcast(predictor: ArrayLike, data: ArrayLike) -> list[Array]:
+def _broadcast(predictor: ArrayLike, data: ArrayLike) -> tuple[Array, ...]:
     dtype = jnp.result_type(predictor, float)
-    return jnp.broadcast_arrays(jnp.asarray(predictor, dtype), jnp.asarray(data, dtype))
+    return tuple(jnp.broadcast_arrays(jnp.asarray(predictor, dtype), jnp.asarray(data, dtype)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -78,7 +78,7 @@ def shrink(
         offset = jnp.where(pending, candidate, offset)
         return tries + 1, pending, left, right, offset, current
 
-    tries = np.uint32(0)
+    tries: Any = np.uint32(0)
     if current is None:
         offset = current = jnp.zeros_like(left)
     else:
