@@ -79,6 +79,7 @@ def dirichlet(
     return jnp.exp(logdirichlet(key, alpha, shape, dtype))
 
 
+@jax.jit
 def log_probabilities(logit: Array) -> tuple[Array, Array]:
     """log(x) and log(1 - x) from log(x / (1 - x))."""
     shared = jnp.log1p(jnp.exp(-jnp.abs(logit)))
@@ -93,7 +94,7 @@ def standard_gamma(source: Source, a: Array, shape: Shape, log: bool) -> Array:
 @partial(jax.jit, static_argnames="shape")
 def _beta_logit(source: Source, a: Array, b: Array, shape: Shape) -> Array:
     is_first = lax.broadcasted_iota(np.int32, (2, *shape), 0) == 0
-    both = jnp.where(is_first, *(jnp.broadcast_to(x, is_first.shape) for x in (a, b)))
+    both = jnp.where(is_first, jnp.broadcast_to(a, (2, *shape)), jnp.broadcast_to(b, (2, *shape)))
     first, second = standard_gamma(source, both, both.shape, log=True)
     return first - second
 

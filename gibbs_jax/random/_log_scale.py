@@ -18,7 +18,7 @@ from gibbs_jax.random._log_concave import offset_from_mode
 from gibbs_jax.random._threefry import Source, source_of
 from gibbs_jax.random._truncated_normal import keep_inside
 
-# Beyond this, exp(offset) is multiplied by its coefficient in logs, since either may be out of range.
+# Beyond this, exp(offset) meets its coefficient in logs, since either may be out of range.
 _LARGE_OFFSET = 30.0
 
 
@@ -99,6 +99,7 @@ def log_generalized_inverse_gaussian(
     return _log_generalized_inverse_gaussian(source_of(key), *values, shape=shape)
 
 
+@jax.jit
 def _exp_within(log_x: Array, low: ArrayLike, high: ArrayLike) -> Array:
     low, high = (
         jnp.broadcast_to(jnp.asarray(end, log_x.dtype), log_x.shape) for end in (low, high)

@@ -1,5 +1,6 @@
 """Normal vectors and Wishart matrices."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -89,6 +90,7 @@ def _cholesky(name: str, label: str, matrix: ArrayLike, dtype: DTypeLike | None)
     return jnp.linalg.cholesky(matrix)
 
 
+@jax.jit
 def _divide(rows: Array, factor: Array) -> Array:
     """rows @ inverse(factor), without copying a factor along the batch axes that share it."""
     batch = rows.shape[:-2]

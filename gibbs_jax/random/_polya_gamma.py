@@ -53,7 +53,7 @@ def _unit(source: Source, c: Array, shape: Shape) -> Array:
 
 @partial(jax.jit, static_argnames="shape")
 def _summed(source: Source, b: Array, c: Array, shape: Shape) -> Array:
-    """Line up the terms of all the sums and draw them in batches, so one large b delays no other."""
+    """Line up the terms of all the sums and draw them in batches, so the cost is the sum of b."""
     b, c = jnp.broadcast_to(b, shape).ravel(), jnp.broadcast_to(c, shape).ravel()
     valid = (b >= 0) & (b == jnp.floor(b)) & jnp.isfinite(b) & jnp.isfinite(c)
     valid &= jnp.where(valid, b, 0).sum() <= _MAX_TERMS

@@ -28,7 +28,7 @@ REJECTED = np.inf
 _GROUPED_FROM = 128
 _GROUP = 16
 
-# Acceptance rates are above a half, so no valid draw gets here. One that does is NaN.
+# Most proposals are accepted, so no valid draw gets here. One that does is NaN, never biased.
 _MAX_ROUNDS = 2000
 
 

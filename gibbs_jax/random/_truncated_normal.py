@@ -1,5 +1,6 @@
 """The standard normal on an interval."""
 
+import math
 from functools import partial
 
 import jax
@@ -28,14 +29,18 @@ def truncated_normal(
     dtype: DTypeLike | None = None,
 ) -> Array:
     """Draw standard normals between `lower` and `upper`, either of which may be infinite."""
+    one_sided = any(isinstance(end, float) and math.isinf(end) for end in (lower, upper))
     shape, (lower, upper) = elementwise("truncated_normal", shape, dtype, lower=lower, upper=upper)
-    return _truncated_normal(source_of(key), lower, upper, shape)
+    return _truncated_normal(source_of(key), lower, upper, shape, one_sided)
 
 
-@partial(jax.jit, static_argnames="shape")
-def _truncated_normal(source: Source, lower: Array, upper: Array, shape: Shape) -> Array:
+@partial(jax.jit, static_argnames=("shape", "one_sided"))
+def _truncated_normal(
+    source: Source, lower: Array, upper: Array, shape: Shape, one_sided: bool
+) -> Array:
     lower, upper = jnp.broadcast_arrays(lower, upper)
-    x = retry(source, _by_rejection, (lower, upper), _by_inversion(source, lower, upper, shape))
+    x = _by_inversion(source, lower, upper, shape, one_sided)
+    x = retry(source, _by_rejection, (lower, upper), x)
     return keep_inside(x, jnp.broadcast_to(lower, shape), jnp.broadcast_to(upper, shape))
 
 
@@ -53,10 +58,16 @@ def _mirrored(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
     return sign, jnp.maximum(lower, -upper), jnp.maximum(upper, -lower)
 
 
-def _by_inversion(source: Source, lower: Array, upper: Array, shape: Shape) -> Array:
+def _beyond(end: Array) -> Array:
+    return lax.erfc(jnp.abs(end) * math.sqrt(0.5)) / 2
+
+
+def _by_inversion(
+    source: Source, lower: Array, upper: Array, shape: Shape, one_sided: bool
+) -> Array:
     fraction, from_top = to_tail(source.words(0, shape), lower.dtype)
     sign, near, far = (jnp.broadcast_to(x, shape) for x in _mirrored(lower, upper))
-    beyond_near, beyond_far = (lax.erfc(jnp.abs(end) * 0.5**0.5) / 2 for end in (near, far))
+    beyond_near, beyond_far = _beyond(near), 0 if one_sided else _beyond(far)
     step = fraction * (jnp.where(near > 0, beyond_near, 1 - beyond_near) - beyond_far)
     tail = jnp.where(from_top, beyond_far + step, beyond_near + jnp.where(near > 0, -step, step))
     x = upper_quantile(tail) * jnp.where(from_top | (near > 0), sign, -sign)
