@@ -18,7 +18,6 @@ T = TypeVar("T")
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,
     "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 # When chains occupy the cores, XLA's own threads only get in their way.
@@ -36,7 +35,7 @@ def use_compilation_cache(path: str | os.PathLike[str] | None = None) -> Path:
     """Keep compiled programs on disk, so that a later process starts sooner. Returns the folder.
 
     This switches on JAX's persistent cache for the whole process, by default in `gibbs-jax` under
-    the user's cache folder. JAX runs what it finds there, so only you should be able to write to it.
+    the user's cache folder. JAX runs what it finds there, so keep others from writing to it.
     """
     if path is None:
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gibbs-jax"
@@ -63,9 +62,9 @@ def remembered(key: Hashable, build: Callable[[], T]) -> T:
 
 
 class Compiler:
-    """Lowers functions on this thread, and compiles them on `pool` meanwhile if there is one."""
+    """Lowers functions on this thread, and compiles them on `pool` meanwhile."""
 
-    def __init__(self, platform: str, one_thread: bool, pool: Executor | None) -> None:
+    def __init__(self, platform: str, one_thread: bool, pool: Executor) -> None:
         self._pool = pool
         self._options = {}
         if platform == "cpu":
@@ -81,11 +80,7 @@ class Compiler:
             with jax.enable_x64(True):
                 return lowered.compile(self._options)
 
-        if self._pool is not None:
-            return self._pool.submit(compiled)
-        done: Future[Callable[..., Any]] = Future()
-        done.set_result(compiled())
-        return done
+        return self._pool.submit(compiled)
 
 
 @cache

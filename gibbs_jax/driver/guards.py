@@ -71,7 +71,7 @@ def allocate_draws(
         raise MemoryError(
             f"{num_chains:,} chains of {num_samples:,} draws need {needed / 1e9:,.1f} GB of "
             f"memory, but {free / 1e9:,.1f} GB are free. Name fewer sites in `keep` (the largest: "
-            f"{', '.join(largest)}), or lower num_samples and raise `thinning`, or run fewer chains."
+            f"{', '.join(largest)}), lower num_samples and raise `thinning`, or run fewer chains."
         )
     return {
         name: np.empty((num_chains, num_samples, *node.shape), node.dtype)

@@ -42,7 +42,7 @@ class Kernels(NamedTuple):
 
 
 def kernels_for(
-    chain: Chain, num_chains: int, thinning: int, platform: str, cores: int, pool: Executor | None
+    chain: Chain, num_chains: int, thinning: int, platform: str, cores: int, pool: Executor
 ) -> Kernels:
     """Compile a chain's programs, unless programs of the same structure have been compiled."""
     group, one_thread = group_size(platform, num_chains), 2 * num_chains > cores
@@ -90,9 +90,9 @@ def _compile_phase(
     records = _like(recording.records, (loop.rows, *axes)) if recording else []
     invariants = _like(loop.stages.invariant_nodes, axes)
 
-    span = jax.ShapeDtypeStruct((3,), np.int32)
+    span = [_INTEGER] * 3
     advance = compiler.submit(
-        loop.advance, (data, keep_data), invariants, key, state, records, span, donate=[4]
+        loop.advance, (data, keep_data), invariants, key, state, records, *span, donate=[4]
     )
     enter = finish = None
     if invariants or prepare.effects or prepare.outputs != prepare.inputs[0]:

@@ -9,7 +9,14 @@ import numpy as np
 
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Code
-from gibbs_jax.engine.staging import CALLBACKS, Stages, power_of_two, working_bytes
+from gibbs_jax.engine.staging import (
+    CALLBACKS,
+    MAX_BLOCK,
+    MIN_BLOCK,
+    Stages,
+    power_of_two,
+    working_bytes,
+)
 
 # Bytes for a block of noise, and for the buffers of draws. On a CPU both stay near the L2 cache.
 _CPU_BYTES = 2**19, 2**21
@@ -32,6 +39,11 @@ class Layout(NamedTuple):
     def block_bytes(self) -> int:
         """The memory for one chain's block of noise."""
         return self._bytes[0] // self.group
+
+    @property
+    def max_block(self) -> int:
+        """A CPU gains nothing from wider noise, and a rejection loop waits for its slowest draw."""
+        return max(MIN_BLOCK, MAX_BLOCK // self.group) if self.platform == "cpu" else MAX_BLOCK
 
     @property
     def buffer_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The loop that `sample` compiles: any number of sweeps of one chain, or of one group of chains."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ class Loop:
 
     def __init__(self, step: Code, keep: Code | None, thinning: int, layout: Layout) -> None:
         self.layout, self.thinning = layout, thinning
-        self.stages = Stages(step, layout.block_bytes)
+        self.stages = Stages(step, layout.block_bytes, layout.max_block)
         self.recording = keep and Recording(keep, self.stages.moves, layout.block_bytes)
         row_bytes = nbytes(self.recording.arrays) if self.recording else 0
         self.rows = power_of_two(layout.buffer_bytes // max(row_bytes, 1), 1, _MAX_ROWS)
@@ -61,13 +62,15 @@ class Loop:
         chain_key: Key,
         state: State,
         buffers: list[jax.Array],
-        span: jax.Array,
+        first: jax.Array,
+        end: jax.Array,
+        origin: jax.Array,
     ) -> tuple[State, list[jax.Array], jax.Array]:
-        """Make the sweeps from `span[0]` up to `span[1]`; row 0 starts at iteration `span[2]`.
+        """Make the sweeps from iteration `first` up to `end`. Row 0 starts at iteration `origin`.
 
         Returns the state, the buffers, and whether a watched site was ever NaN.
         """
-        (step_data, keep_data), (first, end, origin) = data, span
+        step_data, keep_data = data
         stages, each, block = self.stages, self.layout.each, self.stages.block
 
         def keys(iteration: jax.Array) -> Key:
@@ -85,10 +88,10 @@ class Loop:
             noise = each(lambda *args: stages.noise(step_data, *args))
             return noise(invariants, keys(iteration), state)
 
-        def sweep_block(number: jax.Array, carry: Any) -> Any:
-            base = number * block
+        def sweep_block(outer: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            base, carry = outer
             noise = jax.vmap(noise_at)(base + jnp.arange(block, dtype=np.int32))
-            return lax.fori_loop(
+            return base + block, lax.fori_loop(
                 jnp.maximum(first - base, 0),
                 jnp.minimum(end - base, block),
                 lambda i, carry: sweep([_row(array, i) for array in noise], base + i, carry),
@@ -98,12 +101,8 @@ class Loop:
         carry = (state, buffers, jnp.zeros((), bool))
         if not stages.has_noise:
             return lax.fori_loop(first, end, lambda i, carry: sweep(keys(i), i, carry), carry)
-        return lax.fori_loop(
-            lax.div(first, np.int32(block)),
-            lax.div(end + (block - 1), np.int32(block)),
-            sweep_block,
-            carry,
-        )
+        base = first & -block  # A block is a power of two.
+        return lax.while_loop(lambda outer: outer[0] < end, sweep_block, (base, carry))[1]
 
     def _write(
         self, data: Sequence[Any], state: State, buffers: list[jax.Array], sweeps: jax.Array
@@ -112,9 +111,7 @@ class Loop:
         recording, thinning = self.recording, np.int32(self.thinning)
         if not recording:
             return buffers
-        record: Callable[[], list[jax.Array]] = lambda: self.layout.each(  # noqa: E731
-            lambda state: recording.record(data, state)
-        )(state)
+        record = partial(self.layout.each(partial(recording.record, data)), state)
         if thinning > 1 and recording.computes_in_loop:
             is_kept = lax.rem(sweeps, thinning) == thinning - 1
             values = lax.cond(is_kept, record, lambda: [jnp.zeros_like(x[0]) for x in buffers])

@@ -5,11 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import jax
 import numpy as np
 
+from gibbs_jax.driver.failure import nan_error
 from gibbs_jax.driver.kernels import Kernels, PhaseKernels
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.state import is_float, is_key, with_keys, without_keys
@@ -39,10 +41,10 @@ class Position(NamedTuple):
 
 
 class Runner:
-    """Runs `num_chains` chains on `workers` threads of `pool`, or on this thread without one."""
+    """Runs `num_chains` chains on `workers` threads of `pool`. The caller's only waits."""
 
     def __init__(
-        self, chain: Chain, kernels: Kernels, num_chains: int, pool: Executor | None, workers: int
+        self, chain: Chain, kernels: Kernels, num_chains: int, pool: Executor, workers: int
     ) -> None:
         self._chain, self._kernels, self._layout = chain, kernels, kernels.layout
         self._num_chains, self._pool = num_chains, pool
@@ -56,14 +58,14 @@ class Runner:
         return self._workers > 1
 
     def start(self, key: Any) -> None:
-        start, data = self._kernels.start.result(), _on_device(self._chain.start.data)
+        start, data = self._kernels.start.result(), jax.device_put(self._chain.start.data)
 
-        def started(first: int, _: int) -> Group:
+        def started(first: int) -> Group:
             numbers = self._layout.chain_numbers(first, self._num_chains)
             return Group(first, *start(data, key, numbers))
 
         firsts = range(0, self._num_chains, self._layout.group)
-        self.position = Position(0, [started(first, 0) for first in firsts])
+        self.position = Position(0, [started(first) for first in firsts])
 
     def rounds(
         self, warming_up: bool, sweeps: int, draws: dict[str, np.ndarray], enter: bool = True
@@ -78,13 +80,12 @@ class Runner:
             self.position = Position(origin, self._map(run.enter, groups))
 
         target = _ROUND_SECONDS + _SECONDS_PER_GROUP * len(groups) / self._workers
-        length, end = 1, origin + sweeps
+        length, end, block = 1, origin + sweeps, kernels.loop.stages.block
         while (low := self.position.iteration) < end:
-            high, began = min(low + length, end), time.perf_counter()
-            moved = self._map(
-                lambda g, worker: run.advance(g, worker, low, high), self.position.groups
-            )  # noqa: B023
-            self.position = Position(high, moved)
+            # A block of noise that is cut by the end of a round must be made twice.
+            high = min(low + length - ((low + length) % block if length >= block else 0), end)
+            began, advance = time.perf_counter(), partial(run.advance, low, high)
+            self.position = Position(high, self._map(advance, self.position.groups))
             length = max(1, int((high - low) * target / (time.perf_counter() - began)))
             yield high - low
 
@@ -96,8 +97,6 @@ class Runner:
 
     def _map(self, task: Callable[[Group, int], T], groups: list[Group]) -> list[T]:
         """`task(group, worker)` for every group. The first group's error is the one raised."""
-        if self._pool is None or self._workers == 1:
-            return [task(group, 0) for group in groups]
         results: list[Any] = [None] * len(groups)
         queue, lock = itertools.count(), threading.Lock()
 
@@ -141,7 +140,7 @@ class _PhaseRun:
         self._origin, self._draws = origin, draws
         keep_data = runner._chain.keep.data if self._loop.recording else []
         self._prepare_data = phase.prepare.data
-        self._data = _on_device((phase.step.data, keep_data))
+        self._data = jax.device_put((phase.step.data, keep_data))
         self._buffers: dict[tuple[int, bool], list[jax.Array]] = {}
 
     def enter(self, group: Group, _: int) -> Group:
@@ -150,7 +149,7 @@ class _PhaseRun:
         entered = self._kernels.enter.result()(self._prepare_data, self._data[0], group.state)
         return Group(group.first, group.key, *jax.block_until_ready(entered))
 
-    def advance(self, group: Group, worker: int, low: int, high: int) -> Group:
+    def advance(self, low: int, high: int, group: Group, worker: int) -> Group:
         """Take a group from iteration `low` to `high`, one fill of the buffers at a time."""
         loop = self._loop
         capacity = loop.rows * loop.thinning
@@ -170,10 +169,10 @@ class _PhaseRun:
     def _sweeps(
         self, group: Group, worker: int, low: int, end: int, top: int
     ) -> tuple[State, list[jax.Array], bool]:
-        loop, span = self._loop, np.array([low, end, top], np.int32)
+        loop, span = self._loop, map(np.int32, (low, end, top))
         buffers = self._take_buffers(worker, finished=False)
         state, records, flag = self._kernels.advance.result()(
-            self._data, group.invariants, group.key, group.state, buffers, span
+            self._data, group.invariants, group.key, group.state, buffers, *span
         )
         self._buffers[worker, False] = records
         broken = bool(np.asarray(flag))
@@ -205,7 +204,7 @@ class _PhaseRun:
             target[...] = rows if size == 1 else rows.swapaxes(0, 1)[: len(target)]
 
     def _take_buffers(self, worker: int, finished: bool) -> list[jax.Array]:
-        """A worker's buffers. The next call consumes them, and writes its results in their place."""
+        """A worker's buffers. The next call consumes them, and reuses their memory."""
         buffers, recording = self._buffers.pop((worker, finished), None), self._loop.recording
         if buffers is not None or recording is None:
             return buffers or []
@@ -214,7 +213,7 @@ class _PhaseRun:
         return [_zeros(node, leading) for node in nodes]
 
     def _raise_nan(self, group: Group, worker: int, low: int, end: int, top: int) -> NoReturn:
-        """Replay the sweeps to find the first that made a NaN, which the fast loop does not note."""
+        """Replay the sweeps to find the first that made a NaN, which the loop does not note."""
         good, bad = low, end
         while bad - good > 1:
             middle = (good + bad) // 2
@@ -224,31 +223,7 @@ class _PhaseRun:
             else:
                 good, group = middle, group._replace(state=state)
         state = self._sweeps(group, worker, good, bad, top)[0]
-        raise _nan_error(self._loop, jax.tree.leaves(state), group.first, bad, self._draws == {})
-
-
-def _nan_error(
-    loop: Any, leaves: list[jax.Array], first: int, iteration: int, warming_up: bool
-) -> FloatingPointError:
-    # A site that is computed from another has more ancestors, so the cause comes first.
-    outputs = jax.tree.leaves(loop.stages.code.outputs)
-    order = sorted(loop.sites, key=lambda position: len(graph.ancestors(outputs[position])))
-    masks = {loop.sites[position]: np.isnan(np.asarray(leaves[position])) for position in order}
-    names = [name for name, mask in masks.items() if mask.any()]
-    where = np.argwhere(masks[names[0]])[0].tolist()
-    chain = first + (where.pop(0) if loop.layout.axes else 0)
-    return FloatingPointError(
-        f"Site {names[0]!r}{f' (element {where})' if where else ''} became NaN at iteration "
-        f"{iteration} of chain {chain}{', during warm-up' if warming_up else ''}"
-        f"{', and with it ' + ', '.join(map(repr, names[1:])) if names[1:] else ''}. "
-        "Its update was given a value that it cannot use: look for a variance or other scale of "
-        "zero or less, for data that are not finite, and for a start outside the support."
-    )
-
-
-def _on_device(data: Any) -> Any:
-    """Transferred once, and not at every call."""
-    return jax.device_put(data)
+        raise nan_error(self._loop, group.state, state, group.first, bad, not self._draws)
 
 
 def _zeros(node: graph.Node, leading: tuple[int, ...]) -> jax.Array:

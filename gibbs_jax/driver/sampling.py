@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from gibbs_jax.driver.failure import NaNError, with_cause
 from gibbs_jax.driver.guards import allocate_draws, check_data, warn_about
 from gibbs_jax.driver.kernels import kernels_for
 from gibbs_jax.driver.layout import available_cores, default_platform
@@ -70,15 +71,13 @@ def sample(
         check_length(num_warmup + num_samples * thinning)
 
         cores = available_cores()
-        pool = stack.enter_context(_threads(cores)) if cores > 1 else None
+        pool = stack.enter_context(_threads(cores))
         kernels = kernels_for(chain, num_chains, thinning, default_platform(), cores, pool)
         runner = Runner(chain, kernels, num_chains, pool, cores)
         if kernels.uses_lapack and runner.is_parallel:
             stack.enter_context(_blas_threads().limit(limits=1, user_api="blas"))
         runner.start(key)
-        starts = runner.stacked(lambda group: group.state)
-        for number in range(num_chains):
-            sampler.check_start(jax.tree.map(lambda leaf: leaf[number, ...], starts))  # noqa: B023
+        _check_starts(sampler, chain, runner, num_chains)
 
         compiled = warmed = time.perf_counter()
         interrupted = False
@@ -89,6 +88,8 @@ def sample(
                 warmed = time.perf_counter()
                 is_new = chain.warmup is not chain.sampling
                 show("Sampling", runner.rounds(False, num_samples * thinning, draws, is_new))
+        except NaNError as error:
+            raise with_cause(error, sampler.sweep, chain.start.code.outputs[0].aval) from None
         except KeyboardInterrupt:
             kept = (runner.position.iteration - num_warmup) // thinning
             if kept < 1:
@@ -125,9 +126,7 @@ def _as_sampler(model: Any, data: Mapping[str, Any] | None, init: Any) -> Sample
             )
         return model
     if not callable(model):
-        raise TypeError(
-            f"sample(key, model): expected a NumPyro model or a Sampler, not {type(model).__name__}."
-        )
+        raise TypeError(f"sample needs a NumPyro model or a Sampler, not a {type(model).__name__}.")
     if isinstance(model, Sweep):
         raise TypeError("A sweep needs a start too: pass Sampler(init, sweep) to `sample`.")
     from gibbs_jax.derive import derive
@@ -159,6 +158,14 @@ def _trace(key: Any, sampler: Sampler, warms_up: bool, names: tuple[str, ...] | 
     if not chain.keep.code.outputs:
         raise ValueError("There is nothing to store. Name at least one site in `keep`.")
     return chain
+
+
+def _check_starts(sampler: Sampler, chain: Chain, runner: Runner, num_chains: int) -> None:
+    code = chain.start.code
+    differ = any(node.variables & {*code.inputs} for node in jax.tree.leaves(code.outputs[1]))
+    leaves, tree = jax.tree.flatten(runner.stacked(lambda group: group.state))
+    for number in range(num_chains if differ else 1):
+        sampler.check_start(tree.unflatten(leaf[number, ...] for leaf in leaves))
 
 
 def _named_values(values: Callable[[State], Any], state: State) -> dict[str, jax.Array]:
@@ -194,7 +201,7 @@ def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
     try:
         yield pool
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for a slow sweep.
 
 
 @cache

@@ -23,6 +23,8 @@ _CALLS = frozenset(
     {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
     | {"custom_jvp_call", "custom_vjp_call"}
 )
+# Long straight-line functions of `gibbs_jax.random`. Nothing is learnt from their insides.
+_SEALED = frozenset({"threefry", "upper_quantile"})
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _jaxpr_keys: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
@@ -291,13 +293,15 @@ def _splice(
     for eqn in jaxpr.eqns:
         sources = [read(atom) for atom in eqn.invars]
         primitive, avals = eqn.primitive, tuple(var.aval for var in eqn.outvars)
-        if primitive.name in _CALLS:
+        if primitive.name in _CALLS and eqn.params.get("name") not in _SEALED:
             outputs = _splice(_body(eqn), sources, seen, effects)
         else:
             # Two equal side effects are still two.
             signature = _signature(eqn), len(effects) if eqn.effects and effects else 0
             aval = avals if primitive.multiple_results else avals[0]
             node = _operation(primitive.name, primitive, eqn.params, signature, sources, aval)
+            if primitive.name == "pvary" or "axis_name" in eqn.params:  # Only under `shard_map`.
+                node.known = False
             if eqn.effects:
                 node.known = False
                 if effects is not None:

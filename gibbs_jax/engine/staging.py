@@ -11,16 +11,17 @@ from typing import Any
 import jax
 
 from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Code
 from gibbs_jax.engine.state import is_key, nbytes
 from gibbs_jax.engine.step import Key, State
 
-MAX_BLOCK = 512
+MAX_BLOCK = 256
 # Noise is made ahead only in arrays of which this many fit in the budget.
 _WORTHWHILE_BLOCK = 16
 # Matrix products and scans gain from a block of this size even when it overflows the cache.
-_MIN_BLOCK, _MAX_OVERFLOW = 8, 64
+MIN_BLOCK, _MAX_OVERFLOW = 8, 64
 
 CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
 _VIEWS = frozenset({"broadcast_in_dim", "iota", "reshape", "squeeze"})
@@ -43,7 +44,7 @@ class Stages:
     `budget` is the number of bytes that a block of noise may fill; with 0, noise stays in the loop.
     """
 
-    def __init__(self, code: Code, budget: int = 0) -> None:
+    def __init__(self, code: Code, budget: int = 0, max_block: int = MAX_BLOCK) -> None:
         self.code = code
         self._key, self._state = code.inputs[0], jax.tree.leaves(code.inputs[1])
         updated = jax.tree.leaves(code.outputs)
@@ -53,11 +54,16 @@ class Stages:
 
         moving = {node for node, moves in zip(self._state, self.moves, strict=True) if moves}
         pinned = {*moving, *code.effects, *(n for n in self._order if graph.contains(n, CALLBACKS))}
-        self._noise, self.block = self._cut_noise(pinned, budget) if budget else ([], 1)
+        self._noise, block = self._cut_noise(pinned, budget) if budget else ([], 1)
+        self.block = min(block, max_block)
         if not self._noise:
             self._assign_levels(pinned | {self._key})
-        self.invariant_nodes = self._frontier(self._is_invariant)
-        stored = {*self._noise, *self.invariant_nodes}
+        fixed = self._frontier(self._is_invariant)
+        # Small results of the code's own numbers go back into the code, where XLA can use them.
+        numbers = [node for node in fixed if _is_small_number(node)]
+        self._numbers = dict(zip(numbers, fold(numbers), strict=True))
+        self.invariant_nodes = [node for node in fixed if node not in self._numbers]
+        stored = {*self._noise, *fixed}
         self.loop = [n for n in graph.ancestors(self._roots, stop=stored) if n not in stored]
 
     @property
@@ -85,7 +91,7 @@ class Stages:
 
     def _env(self, data: Sequence[Any], state: State) -> dict[Node, Any]:
         variables = [*self.code.parameters, *self._state]
-        return dict(zip(variables, [*data, *jax.tree.leaves(state)], strict=True))
+        return self._numbers | dict(zip(variables, [*data, *jax.tree.leaves(state)], strict=True))
 
     def _assign_levels(self, pinned: set[Node]) -> None:
         self._level: dict[Node, Level] = {}
@@ -115,16 +121,14 @@ class Stages:
             in_loop = set(graph.ancestors(self._roots, stop=set(noise))) - set(noise)
             # What the loop must compute anyway is not computed ahead as well.
             twice = {n for n in ahead if n in in_loop and n.op not in _CHEAP}
-            huge = {n for n in ahead if working_bytes([n]) * _MIN_BLOCK > budget * _MAX_OVERFLOW}
+            huge = {n for n in ahead if working_bytes([n]) * MIN_BLOCK > budget * _MAX_OVERFLOW}
             if not twice | huge:
                 break
             pinned |= twice | huge
-        if noise == [self._key]:
+        if noise in ([], [self._key]):
             return [], 1
         per_sweep = nbytes(noise) + working_bytes(ahead)
-        return noise, power_of_two(
-            budget // max(per_sweep, 1), _MIN_BLOCK, MAX_BLOCK
-        ) if noise else 1
+        return noise, power_of_two(budget // max(per_sweep, 1), MIN_BLOCK, MAX_BLOCK)
 
     def _is_invariant(self, node: Node) -> bool:
         """Whether a node is data-only work that is cheaper to store than to redo."""
@@ -154,6 +158,10 @@ def power_of_two(number: int, low: int, high: int) -> int:
 
 def _bytes(node: Node) -> int:
     return nbytes(node.aval)
+
+
+def _is_small_number(node: Node) -> bool:
+    return node.literal and node.known and node.size <= 1024 and not is_key(node)
 
 
 def _is_foreign_key(node: Node) -> bool:

@@ -23,6 +23,11 @@ def prepare(step: Step, state: State) -> State:
     return state if hook is None else hook(state)
 
 
+def preparer(warmup: Step, step: Step) -> Step:
+    """Who prepares the state for warm-up: a form with no `prepare` shares its step's entries."""
+    return warmup if getattr(warmup, "prepare", None) else step
+
+
 def tuning(step: Step) -> Step:
     """The form of `step` that also tunes, or `step` if it has nothing to tune."""
     form = getattr(step, "warmup", None)

@@ -1,13 +1,23 @@
 """Steps composed into a sweep."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import jax
 from jax import lax
 
 from gibbs_jax.engine.state import checked_update, strongly_typed
-from gibbs_jax.engine.step import Key, State, Step, as_pytree, name_of, prepare, report, tuning
+from gibbs_jax.engine.step import (
+    Key,
+    State,
+    Step,
+    as_pytree,
+    name_of,
+    prepare,
+    preparer,
+    report,
+    tuning,
+)
 from gibbs_jax.random import split
 
 Order = Literal["fixed", "random"]
@@ -20,6 +30,7 @@ class Sweep:
 
     steps: tuple[Step, ...]
     order: Order = field(default="fixed", metadata={"static": True})
+    tunes: bool = field(default=False, metadata={"static": True})
 
     def __call__(self, key: Key, state: State) -> State:
         if len(self.steps) == 1:
@@ -31,8 +42,8 @@ class Sweep:
         return state
 
     def prepare(self, state: State) -> State:
-        for step in self.steps:
-            state = prepare(step, state)
+        for position, step in enumerate(self.steps):
+            state = prepare(preparer(self._form(position), step), state)
         return state
 
     def report(self, state: State) -> dict[str, jax.Array]:
@@ -40,18 +51,19 @@ class Sweep:
 
     @property
     def warmup(self) -> "Sweep":
-        steps = tuple(tuning(step) for step in self.steps)
-        if all(tuned is step for tuned, step in zip(steps, self.steps, strict=True)):
-            return self
-        return Sweep(tuple(map(as_pytree, steps)), self.order)
+        has_tuning = any(tuning(step) is not step for step in self.steps)
+        return replace(self, tunes=True) if has_tuning else self
 
     @property
     def looped(self) -> Step | None:
         # Among several steps, each would find its cache made stale by the others.
-        return getattr(self.steps[0], "looped", None) if len(self.steps) == 1 else None
+        return getattr(self._form(0), "looped", None) if len(self.steps) == 1 else None
+
+    def _form(self, position: int) -> Step:
+        return tuning(self.steps[position]) if self.tunes else self.steps[position]
 
     def _apply(self, position: int, key: Key, state: State, whole: bool = False) -> State:
-        step = self.steps[position]
+        step = self._form(position)
         # A step that assigns into its dict must not alter the caller's.
         updated = step(key, jax.tree.map(lambda leaf: leaf, state))
         return checked_update(f"Step {position + 1} ({name_of(step)})", state, updated, whole=whole)

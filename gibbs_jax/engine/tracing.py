@@ -16,7 +16,7 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import checked_update, is_key, strongly_typed
-from gibbs_jax.engine.step import Key, State, Step, looped
+from gibbs_jax.engine.step import Key, State, Step, looped, preparer
 from gibbs_jax.random import fold_in, split
 
 # Iterations are counted, and folded into keys, as 32-bit integers.
@@ -109,8 +109,7 @@ class Tracer:
         chain_key, state = start.code.outputs
         tuning = None
         if warmup is not None and not _same(warmup, sweep):
-            # A plain function that wraps the sweep's steps needs their bookkeeping too.
-            owner = warmup if getattr(warmup, "prepare", None) else sweep
+            owner = preparer(warmup, sweep)
             tuning = self._phase("The warm-up step", owner, warmup, chain_key, state)
             state = tuning.prepare.code.outputs
         sampling = self._phase("The sweep", sweep, sweep, chain_key, state)
