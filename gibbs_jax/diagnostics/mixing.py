@@ -67,7 +67,7 @@ class Mixing:
         return np.where(self.usable, np.fmin(low, high), np.nan)
 
     def rhat(self) -> np.ndarray:
-        folded = np.abs(self.halves - quantile(self.ordered, 0.5)[:, None, None])
+        folded = np.abs(self.halves - np.median(self.halves, axis=(1, 2), keepdims=True))
         worse = np.fmax(scale_reduction(self.scores), scale_reduction(normal_scores(folded)))
         return np.where(self.usable, worse, np.nan)
 
