@@ -1,0 +1,220 @@
+"""Is a step an exact draw from the full conditional of the sites that it changes?"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gibbs_jax.checks.compiling import quick_jit
+from gibbs_jax.checks.density import Coordinates, Data, JointDensity, Model, Values
+from gibbs_jax.checks.identities import Tally, scores
+from gibbs_jax.checks.keys import generator, new_keys
+from gibbs_jax.checks.report import Inconclusive, Report, quoted, sites_at_fault, weigh
+from gibbs_jax.checks.states import valid_states
+from gibbs_jax.engine.state import checked_update
+from gibbs_jax.engine.step import Step, prepare
+
+TITLE = "Check of a full conditional"
+FALSE_ALARM_RATE = 1e-4
+SWEEPS_BEFORE_STATES = (0, 0, 1, 3, 10, 30, 30, 30)
+MIN_DRAWS, MAX_DRAWS = 8_000, 400_000
+# Values of the model, times draws: in one batch, and by default in all.
+BATCH_WORK, TOTAL_WORK = 2**21, 2 * 10**8
+
+
+class Failed(Exception):
+    """Ends the check at a fault that needs no statistics."""
+
+
+class Batch(NamedTuple):
+    """Draws of the changed sites at one state, with what the joint density says of them."""
+
+    values: np.ndarray
+    position: np.ndarray
+    log_density: np.ndarray
+    gradient: np.ndarray
+    log_ratio: np.ndarray
+
+
+def check_conditional(
+    key: jax.Array | int,
+    step: Step,
+    model: Model,
+    data: Data | None = None,
+    *,
+    num_draws: int | None = None,
+    states: Sequence[Mapping[str, Any]] | None = None,
+) -> Report:
+    """Test that `step` draws from a full conditional of `model(**data)`.
+
+    Args:
+        step: A function `(key, state) -> state` on a dict of site values. If it has a method
+            `log_density(state)`, its Metropolis-Hastings ratio is also checked to be 1.
+        num_draws: Draws over all states; by default 400,000, or fewer for a large model.
+        states: The states to condition on; by default eight, from dispersed to typical.
+    """
+    if num_draws is not None and num_draws < 1000:
+        raise ValueError(f"num_draws is {num_draws}, but the check needs at least 1,000.")
+    if states is not None and (isinstance(states, Mapping) or not len(states)):
+        raise ValueError("`states` must be a list of one or more dicts of site values.")
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        joint = JointDensity(model, data)
+        rng = generator(key)
+        if states is None:
+            states = valid_states(rng, joint, SWEEPS_BEFORE_STATES)
+        draws = num_draws or int(np.clip(TOTAL_WORK // joint.size, MIN_DRAWS, MAX_DRAWS))
+        try:
+            trial = Trial(rng, step, joint, [joint.pick(state) for state in states], draws)
+            return trial.report()
+        except Failed as fault:
+            return Report(TITLE, "failed", str(fault), tuple(trial.space.names))
+        except Inconclusive as doubt:
+            return Report(TITLE, "inconclusive", str(doubt))
+
+
+class Trial:
+    """Many runs of one step at each of a few states."""
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        step: Step,
+        joint: JointDensity,
+        states: list[Values],
+        draws: int,
+    ) -> None:
+        self.step, self.joint, self.states = step, joint, states
+        self.rng = rng
+        self.size = int(
+            np.clip(BATCH_WORK // joint.size, 64, min(10_000, max(64, draws // len(states))))
+        )
+        self.batches = -(-draws // (self.size * len(states)))
+        self.draw = quick_jit(self._draw)
+
+        # The same keys are used again, to see whether the result depends on the old values.
+        self.keys = [new_keys(self.rng, self.size) for _ in states]
+        changed = set()
+        for keys, state in zip(self.keys, states, strict=True):
+            drawn = self.draw(keys, state)
+            changed |= {
+                name for name in state if np.any(np.asarray(drawn[name]) != np.asarray(state[name]))
+            }
+        if not changed:
+            raise Inconclusive("The step changed no site at any of the states tried.")
+        self.space = Coordinates(joint, changed, states[0])
+        self.subject = f"The step for {quoted(self.space.names)}"
+        self.locate = quick_jit(jax.vmap(self._locate))
+        self.evaluate = quick_jit(jax.vmap(self._evaluate, (0, None)))
+
+    def _draw(self, keys: jax.Array, state: Values) -> Values:
+        def once(key: jax.Array) -> Values:
+            before = prepare(self.step, dict(state))
+            after = self.step(key, dict(before))
+            return self.joint.pick(checked_update("The step", before, after, whole=False))
+
+        return jax.vmap(once)(keys)
+
+    def _flat(self, values: Values) -> jax.Array:
+        return jax.numpy.concatenate([values[n].astype(float).ravel() for n in self.space.names])
+
+    def _locate(self, values: Values) -> tuple[jax.Array, jax.Array, jax.Array]:
+        claimed = getattr(self.step, "log_density", None)
+        log_ratio = 0.0 if claimed is None else self.joint(values) - claimed(dict(values))
+        return self._flat(values), self.space.position(values), log_ratio
+
+    def _evaluate(self, position: jax.Array, state: Values) -> tuple[jax.Array, ...]:
+        differentiated = jax.value_and_grad(self.space.evaluate, has_aux=True)
+        (log_density, values), gradient = differentiated(position, state)
+        return log_density, gradient, self._flat(values)
+
+    def batch(self, keys: jax.Array, state: Values) -> Batch | None:
+        """None if some draws lie too near the edge of their support for float64 to resolve."""
+        values, position, log_ratio = map(np.asarray, self.locate(self.draw(keys, state)))
+        log_density, gradient, restored = map(np.asarray, self.evaluate(position, state))
+        if not np.isfinite(values).all():
+            raise Failed(f"{self.subject} returned values that are not finite.")
+        faithful = np.isclose(restored, values, rtol=1e-5, atol=1e-9 * np.abs(values).max())
+        valid = np.isfinite(log_density) & np.isfinite(position).all(axis=1) & faithful.all(axis=1)
+        real = np.repeat(
+            [not self.joint.unknowns[name].discrete for name in self.space.names],
+            [state[name].size for name in self.space.names],
+        )
+        at_edge = real & ((np.abs(values) < 1e-14) | (np.abs(values - 1) < 1e-15))
+        if np.any(~valid & ~at_edge.any(axis=1)):
+            raise Failed(f"{self.subject} returned values that the model gives no probability.")
+        underflown = (values != 0) & (np.abs(values) < 1e-300)
+        if not valid.all() or underflown.any():
+            return None
+        return Batch(values, position, log_density, gradient, log_ratio)
+
+    def report(self) -> Report:
+        pilots = [self.batch(*pair) for pair in zip(self.keys, self.states, strict=True)]
+        usable = [i for i, pilot in enumerate(pilots) if pilot is not None]
+        owned = np.zeros(len(self.space.site_of), bool)
+        for i in usable:
+            owned |= self._owned(self.keys[i], self.states[i], pilots[i])
+        worst_ratio = max((self._ratio_error(pilots[i]) for i in usable), default=0.0)
+        tallies = [t for i in usable if (t := self._tally(self.states[i], owned, pilots[i]))]
+        if not tallies:
+            raise Inconclusive(
+                f"{self.subject} gives values on the edge of the support, or too near it for "
+                "float64. If the step does not clip them, check it with a less extreme prior."
+            )
+
+        evidence = weigh(scores(tallies), FALSE_ALARM_RATE)
+        draws = len(tallies) * self.batches * self.size
+        basis = f"the full conditional in {draws:,} draws at {len(tallies)} states. {evidence}"
+        if evidence.rejects:
+            reason = f"{self.subject} departs from {basis}"
+            return Report(TITLE, "failed", reason, sites_at_fault(evidence), evidence)
+        if hasattr(self.step, "log_density"):
+            basis += f" Its Metropolis-Hastings ratio is 1 to within {worst_ratio:.0e}."
+        return Report(TITLE, "passed", f"{self.subject} matches {basis}", (), evidence)
+
+    def _owned(self, keys: jax.Array, state: Values, pilot: Batch) -> np.ndarray:
+        """The coordinates that the step sets. It must set them whatever they were before."""
+        drawn = self.draw(keys, state)
+        spread = pilot.values.std(axis=0)
+        for row in (0, np.abs(pilot.position - pilot.position[0]).sum(axis=1).argmax()):
+            moved = {name: np.asarray(values)[row] for name, values in drawn.items()}
+            again = np.asarray(self.locate(self.draw(keys, moved))[0])
+            differs = np.abs(again - pilot.values) > 1e-5 * spread + 1e-12 * np.abs(pilot.values)
+            if differs.any(axis=1).mean() > 0.002:
+                raise Inconclusive(
+                    f"{self.subject} is no exact draw from one full conditional: its result "
+                    "depends on the values that it replaces, as that of a Metropolis step, a "
+                    "slice step or a whole sweep does. Check exact steps one at a time, and any "
+                    "other update with check_joint."
+                )
+        repeated = {name: np.broadcast_to(state[name], x.shape) for name, x in drawn.items()}
+        start = np.asarray(self.locate(repeated)[1])
+        return ~np.isclose(pilot.position, start, rtol=1e-13, atol=1e-13).all(axis=0)
+
+    def _ratio_error(self, batch: Batch) -> float:
+        """The joint density over the step's own is the same at every draw, if the step is exact."""
+        error = float(np.ptp(batch.log_ratio))
+        if not error <= 1e-6 + 1e-11 * np.abs(batch.log_density).max():
+            raise Failed(
+                f"{self.subject} has a log Metropolis-Hastings ratio of up to {error:.3g} against "
+                "the model's joint density. That of the full conditional is 0, so the step's "
+                "log_density is of another law."
+            )
+        return error
+
+    def _tally(self, state: Values, owned: np.ndarray, pilot: Batch) -> Tally | None:
+        fixed = owned & ~self.space.discrete & (np.ptp(pilot.position, axis=0) == 0)
+        if fixed.any():
+            name = self.space.label(int(fixed.argmax()))[1]
+            raise Failed(f"{self.subject} gives {name} the same value whatever the key.")
+
+        def density(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            log_density, gradient, _ = self.evaluate(position, state)
+            return np.asarray(log_density), np.asarray(gradient)
+
+        tally = Tally(self.space, owned, pilot.position)
+        for _ in range(self.batches):
+            if (batch := self.batch(new_keys(self.rng, self.size), state)) is None:
+                return None
+            tally.add(self.rng, density, batch.position, (batch.log_density, batch.gradient))
+        return tally

@@ -1,0 +1,211 @@
+"""The joint-distribution test (after Geweke), on many short independent chains.
+
+Latent values drawn from the prior are a draw from the posterior given the data that they
+generate. Correct sweeps keep that so, however badly they mix. So every function of the latent
+values and the data has the same law before and after, and the replicates are independent.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gibbs_jax.checks.compiling import quick_jit
+from gibbs_jax.checks.density import Data, JointDensity, Model, Values
+from gibbs_jax.checks.keys import generator, new_keys
+from gibbs_jax.checks.moments import Elements
+from gibbs_jax.checks.report import (
+    Inconclusive,
+    Report,
+    Scores,
+    quoted,
+    self_normalized,
+    sites_at_fault,
+    weigh,
+)
+from gibbs_jax.checks.simulation import Simulator
+from gibbs_jax.checks.states import repeat
+from gibbs_jax.diagnostics.mixing import normal_scores
+from gibbs_jax.engine import Sampler
+from gibbs_jax.engine.state import strongly_typed
+from gibbs_jax.engine.step import State, prepare
+
+TITLE = "Joint-distribution test"
+FALSE_ALARM_RATE = 1e-4
+MAX_OVERFLOW_SHARE = 1e-3
+MAX_STORED_VALUES = 10**8
+BATCH_VALUES = 2**14
+
+
+def check_joint(
+    key: jax.Array | int,
+    model: Model,
+    data: Data | None = None,
+    sampler: Any = None,
+    *,
+    num_replicates: int = 20_000,
+    num_sweeps: int = 5,
+    num_warmup: int = 25,
+) -> Report:
+    """Test that a sampler's sweep leaves the posterior of `model` unchanged, on simulated data.
+
+    Args:
+        data: The model's arguments. The observed ones lend only their shapes.
+        sampler: Anything with `with_data`, or a function from the model's arguments to a
+            `Sampler` whose state is a dict of site values. By default, the derived sampler.
+        num_replicates: Simulated data sets. Four times as many find half the error.
+        num_sweeps: Sweeps from each joint draw.
+        num_warmup: Sweeps that tune the sampler first, from a start of its own.
+    """
+    if num_replicates < 100 or num_sweeps < 1 or num_warmup < 0:
+        raise ValueError(
+            "check_joint needs num_replicates of 100 or more, num_sweeps of 1 or more, "
+            "and num_warmup of 0 or more."
+        )
+    with jax.enable_x64(True):
+        joint = JointDensity(model, data)
+        if num_replicates * joint.size > MAX_STORED_VALUES:
+            raise ValueError(
+                f"{num_replicates:,} replicates of a model with {joint.size:,} values are more "
+                f"than the limit of {MAX_STORED_VALUES:,} values. Pass a few rows of the data, "
+                "which tests the same updates, or lower num_replicates."
+            )
+        try:
+            simulate = Simulator(joint)
+            given = _sampler_for_data(joint, sampler)
+            replicate = jax.vmap(
+                lambda keys: _replicate(keys, simulate, given, num_warmup, num_sweeps)
+            )
+            batches = -(-num_replicates * joint.size // max(BATCH_VALUES, joint.size))
+            keys = new_keys(generator(key), batches, -(-num_replicates // batches), 4)
+            results = quick_jit(lambda keys: lax.map(replicate, keys))(keys)
+            return _judge(*jax.tree.map(lambda x: np.concatenate(np.asarray(x)), results))
+        except Inconclusive as doubt:
+            return Report(TITLE, "inconclusive", str(doubt))
+
+
+def _sampler_for_data(joint: JointDensity, sampler: Any) -> Callable[[Values], Sampler]:
+    if sampler is None:
+        from gibbs_jax.derive import derive
+
+        sampler = derive(joint.original, joint.data)
+    if hasattr(sampler, "with_data"):
+        return sampler.with_data
+    if not callable(sampler):
+        raise TypeError(
+            "check_joint runs the sampler on simulated data, so `sampler` must have `with_data`, "
+            "or be a function from a dict of the model's arguments to a Sampler."
+        )
+    return lambda simulated: sampler(joint.data | simulated)
+
+
+def _replicate(
+    keys: jax.Array,
+    simulate: Simulator,
+    sampler_for: Callable[[Values], Sampler],
+    num_warmup: int,
+    num_sweeps: int,
+) -> tuple[Values, Values, Values, jax.Array]:
+    """Latent values and log density terms, each before and after, and a summary of the data."""
+    simulation_key, start_key, warmup_key, sweep_key = keys
+    before, simulated, generative = simulate(simulation_key)
+    sampler = sampler_for(simulated)
+
+    # The tuning sees the data but not the latent values, so it cannot upset their law.
+    state = strongly_typed(prepare(sampler.sweep, sampler.init(start_key)))
+    state = repeat(warmup_key, sampler.warmup, state, num_warmup)
+    state = repeat(sweep_key, sampler.sweep, _with_values(sampler, state, before), num_sweeps)
+    values = sampler.values(state)
+    after = {site: values[site] for site in before}
+
+    latent = jax.tree.map(lambda *ends: jnp.stack(ends), before, after)
+    terms = jax.vmap(lambda x: simulate.joint.terms(x, simulate.joint.data | simulated))(latent)
+    averages = {name: jnp.mean(value, dtype=float) for name, value in simulated.items()}
+    return latent, terms, averages, generative
+
+
+def _with_values(sampler: Any, state: State, values: Values) -> State:
+    if hasattr(sampler, "with_values"):
+        return sampler.with_values(state, values)
+    if absent := [site for site in values if not isinstance(state, Mapping) or site not in state]:
+        raise ValueError(
+            f"The sampler's state has no entry for {quoted(absent)}. Use a dict with the model's "
+            "site names, or give the sampler a method with_values(state, values)."
+        )
+    typed = {site: value.astype(state[site].dtype) for site, value in values.items()}
+    return prepare(sampler.sweep, {**state, **typed})
+
+
+def _judge(latent: Values, terms: Values, averages: Values, generative: np.ndarray) -> Report:
+    if not generative.all():
+        raise Inconclusive(
+            "The observed data also serve as predictors or set a prior, so the model cannot be "
+            "simulated. Pass those as arguments of their own, or use cross_check."
+        )
+    log_density = sum(terms.values())
+    usable = np.isfinite(log_density[:, 0])
+    if 1 - usable.mean() > MAX_OVERFLOW_SHARE:
+        raise Inconclusive(
+            f"{1 - usable.mean():.1%} of the draws from the prior overflow or underflow. Check "
+            "the model with narrower priors, which tests the same updates."
+        )
+    broken = [site for site, term in terms.items() if not np.isfinite(term[usable, 1]).all()]
+    if broken:
+        count = np.sum(~np.isfinite(log_density[usable, 1]))
+        reason = (
+            f"In {count:,} of {usable.sum():,} replicates, the sweeps ended where the log density "
+            f"of {quoted(broken)} is not finite."
+        )
+        return Report(TITLE, "failed", reason, tuple(broken))
+
+    latent, terms, averages = jax.tree.map(lambda x: x[usable], (latent, terms, averages))
+    evidence = weigh(_changes(latent, terms, averages), FALSE_ALARM_RATE)
+    basis = f"the joint distribution over {usable.sum():,} simulated data sets. {evidence}"
+    if evidence.rejects:
+        reason = f"The sweeps changed {basis}"
+        return Report(TITLE, "failed", reason, sites_at_fault(evidence), evidence)
+    if still := [site for site, x in latent.items() if x.size and (x[:, 0] == x[:, 1]).all()]:
+        raise Inconclusive(f"The sweeps never changed {quoted(still)}.")
+    return Report(TITLE, "passed", f"The sweeps kept {basis}", (), evidence)
+
+
+def _changes(latent: Values, terms: Values, averages: Values) -> Iterator[Scores]:
+    """Paired z-scores. Normal scores stand in for values, whose prior may have no moments."""
+
+    def scored(ends: np.ndarray) -> np.ndarray:
+        return np.moveaxis(normal_scores(np.ascontiguousarray(np.moveaxis(ends, 2, 0))), 0, 2)
+
+    def change(statistic: np.ndarray) -> np.ndarray:
+        difference = statistic[:, 1] - statistic[:, 0]
+        return self_normalized(difference.sum(axis=0), (difference**2).sum(axis=0))
+
+    def family(statistic: np.ndarray, name: str, *indices: np.ndarray, tail: str = "") -> Scores:
+        def label(i: int) -> tuple[str, str]:
+            site, text = elements.describe(name, *(index[i] for index in indices))
+            return site, text + tail
+
+        return Scores(change(statistic), label)
+
+    elements = Elements(latent)
+    data = {name: scored(average[:, None, None]) for name, average in averages.items()}
+    for block in elements.blocks(np.arange(elements.count)):
+        x = scored(elements.series(latent, block))
+        yield family(x, "mean", block)
+        yield family(x**2, "mean square", block)
+        for name, average in data.items():
+            yield family(x * average, "cross-moment", block, tail=f" and the mean of {name}")
+    for left, right in (block.T for block in elements.blocks(elements.pairs())):
+        x, y = (scored(elements.series(latent, side)) for side in (left, right))
+        yield family(x * y, "cross-moment", left, right)
+
+    # Raw log densities show small errors best, and their scores errors under heavy tails.
+    # Changes by rounding alone are left out: they need not have mean zero.
+    densities = np.stack([*terms.values(), sum(terms.values())], axis=2)
+    labels = [(s if s in latent else "", f"log density of {s}") for s in terms]
+    labels.append(("", "joint log density"))
+    moved = ~np.isclose(densities[:, :1], densities[:, 1:], rtol=1e-9, atol=1e-9)
+    yield Scores(change(densities * moved), labels.__getitem__)
+    yield Scores(change(scored(densities) * moved), labels.__getitem__)
