@@ -1,0 +1,5 @@
+import sys
+
+from gibbs_jax.cli import main
+
+sys.exit(main())
