@@ -1,3 +1,5 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,7 +7,9 @@ from hypothesis import strategies as st
 from scipy import special
 
 from gibbs_jax import random
-from tests.random.goodness_of_fit import DRAWS, KEY, assert_density, draw_rows
+from gibbs_jax.random._log_concave import _attempt, _side
+from gibbs_jax.random._log_scale import _Exponential
+from tests.random.goodness_of_fit import DRAWS, KEY, assert_density, draw_rows, lattice_words
 
 INF = np.inf
 
@@ -103,3 +107,17 @@ def test_generalized_inverse_gaussian(dtype):
             return p * t - (a * np.exp(t) if a else 0) / 2 - (b * np.exp(-t) if b else 0) / 2
 
         assert_density(x, log_density, label=(p, a, b))
+
+
+@pytest.mark.parametrize("touch", [0.3, 3.0])
+def test_accepted_proposals_have_the_exact_moments_wherever_the_tangents_touch(touch):
+    @jax.jit
+    def attempt(position, test, touch):
+        curve = _Exponential(jnp.asarray(2.0), jnp.log(2.0))  # log(Gamma(2) / 2)
+        sides = (_side(curve, direction, touch, jnp.asarray(INF)) for direction in (-1, 1))
+        return _attempt(position, test, (curve, *sides))
+
+    x = np.asarray(attempt(*lattice_words(), touch))
+    x = x[x < INF]
+    assert abs(x.mean() - special.digamma(2) + np.log(2)) < 1e-4
+    assert abs(x.var() / special.polygamma(1, 2) - 1) < 3e-4
