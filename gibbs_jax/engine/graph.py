@@ -172,6 +172,11 @@ def ancestors(outputs: Any, stop: Container[Node] = (), through_values: bool = T
     return order
 
 
+def is_concrete(outputs: Any) -> bool:
+    """Whether no tracer is among the data of a pytree of nodes."""
+    return all(node.known for node in ancestors(outputs) if node.op == "constant")
+
+
 def replace(
     outputs: Any, substitutes: Mapping[Node, Node], rule: Callable[[Node], Node] | None = None
 ) -> Any:

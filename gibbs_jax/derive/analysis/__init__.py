@@ -1,0 +1,1 @@
+"""Proofs about graphs: signs, polynomial degree, and which elements depend on which."""

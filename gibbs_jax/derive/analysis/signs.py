@@ -1,0 +1,106 @@
+"""Proofs that a value is positive, or lies between 0 and 1."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+import weakref
+
+import numpy as np
+
+from gibbs_jax.derive.analysis.operations import moved, unbroadcast
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node, ancestors
+
+
+class Sign(enum.Flag):
+    """What holds for every element. Overflow and underflow are left out of account."""
+
+    UNKNOWN = 0
+    NONNEGATIVE = 1
+    NONZERO = 2
+    AT_MOST_ONE = 4
+    POSITIVE = NONNEGATIVE | NONZERO
+    UNIT = NONNEGATIVE | AT_MOST_ONE
+
+
+_signs: weakref.WeakKeyDictionary[Node, Sign] = weakref.WeakKeyDictionary()
+
+
+def declare(variable: Node, known: Sign) -> None:
+    _signs[variable] = known
+
+
+def sign(node: Node) -> Sign:
+    for source in ancestors(node, stop=_Settled()):
+        if source not in _signs:
+            _signs[source] = _of_value(source) if source.known else _of_operation(source)
+    return _signs[node]
+
+
+def positive(node: Node) -> bool:
+    return Sign.POSITIVE in sign(node)
+
+
+def nonnegative(node: Node) -> bool:
+    return Sign.NONNEGATIVE in sign(node)
+
+
+def number(node: Node) -> float | None:
+    """The value of a known scalar, or of one that is broadcast."""
+    node = unbroadcast(node)
+    return fold(node).item() if node.known and node.size == 1 else None
+
+
+class _Settled:
+    """Nodes whose sign needs no look at their inputs."""
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and (node in _signs or node.known or not _has_rule(node))
+
+
+def _has_rule(node: Node) -> bool:
+    return bool(moved(node)) or node.op in _KEEPS_POSITIVE or node.op in ("sub", "log1p")
+
+
+_KEEPS_POSITIVE = frozenset(
+    {"add", "cumsum", "div", "dot_general", "integer_pow", "max", "min", "mul", "pow", "reduce_sum"}
+    | {"convert_element_type", "rsqrt", "sqrt"}
+)
+_FIXED = {
+    **dict.fromkeys(["exp", "softplus", "cosh"], Sign.POSITIVE),
+    **dict.fromkeys(["logistic", "ndtr"], Sign.POSITIVE | Sign.UNIT),
+    **dict.fromkeys(["abs", "square"], Sign.NONNEGATIVE),
+}
+
+
+def _of_value(node: Node) -> Sign:
+    value = fold(unbroadcast(node))
+    tests = {Sign.NONNEGATIVE: value >= 0, Sign.NONZERO: value != 0, Sign.AT_MOST_ONE: value <= 1}
+    return Sign(sum(flag.value for flag, holds in tests.items() if np.all(holds)))
+
+
+def _of_operation(node: Node) -> Sign:
+    if node.dtype == bool:
+        return Sign.UNIT
+    if not _has_rule(node):
+        return _FIXED.get(node.op, Sign.UNKNOWN)
+    signs = [_signs[source] for source in moved(node) or node.inputs]
+    shared = functools.reduce(operator.and_, signs)
+    if moved(node):
+        return shared
+    if node.op == "sub":
+        complement = number(node.inputs[0]) == 1 and Sign.UNIT in signs[1]
+        return Sign.UNIT if complement else Sign.UNKNOWN
+    if node.op == "pow":
+        shared = signs[0]
+    if Sign.NONNEGATIVE not in shared:
+        even = node.op == "integer_pow" and node.params["y"] % 2 == 0
+        return Sign.NONNEGATIVE if even else Sign.UNKNOWN
+    if node.dtype.kind != "f":
+        return Sign.NONNEGATIVE  # Whole-number results may round to zero.
+    if node.op in ("add", "max") and any(Sign.POSITIVE in each for each in signs):
+        return Sign.POSITIVE
+    shrinks = node.op in ("convert_element_type", "max", "min", "mul", "sqrt")
+    return shared if shrinks else shared & Sign.POSITIVE

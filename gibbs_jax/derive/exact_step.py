@@ -1,0 +1,37 @@
+"""One site's derived full conditional, as a step on a plain dict of site values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jax import Array
+
+from gibbs_jax.derive.errors import ModelError
+from gibbs_jax.derive.model import Env, Model
+from gibbs_jax.derive.planner import conditional_of
+
+
+class ExactStep:
+    def __init__(self, model: Model, name: str) -> None:
+        self._sites = model.sites
+        site = next((site for site in model.sites if site.name == name), None)
+        if site is None:
+            raise ModelError(f"The model has no latent site {name!r}.")
+        update = conditional_of(site, model.terms)
+        if update is None:
+            cause = "its full conditional is of no known family."
+            raise site.place.error(cause, "The plan says how it is updated instead.")
+        self._site, self._update, self.method = site, update, update.blocks[0].method
+
+    def __call__(self, key: Array, state: Mapping[str, Array]) -> dict[str, Array]:
+        drawn = self._update.draw(key, self._env(state))
+        return {**state, self._site.name: drawn[self._site.variable]}
+
+    def log_density(self, state: Mapping[str, Array]) -> Array:
+        """The log density of the step's draw at the site's own value, up to a constant."""
+        return self._update.log_density(self._env(state))
+
+    def _env(self, state: Mapping[str, Array]) -> Env:
+        values = ((site, jnp.asarray(state[site.name], site.variable.dtype)) for site in self._sites)
+        return {node: x for site, value in values for node, x in site.entries(value).items()}

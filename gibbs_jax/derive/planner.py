@@ -1,0 +1,235 @@
+"""Choosing the updates: for each connected part of a model, the best that can be proven valid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from gibbs_jax.derive import sufficient
+from gibbs_jax.derive.coordinates import free_shape
+from gibbs_jax.derive.model import Model, Site, Term, touching
+from gibbs_jax.derive.updates import centring, conjugate, gaussian
+from gibbs_jax.derive.updates.discrete import Enumeration, MarkovChains
+from gibbs_jax.derive.updates.gradients import Fitted, Hamiltonian, is_differentiable
+from gibbs_jax.derive.updates.interweaving import MAX_PARENT, NonCentred, Shift, is_effect
+from gibbs_jax.derive.updates.quadratic import Quadratic
+from gibbs_jax.derive.updates.slices import CoordinateSlice, DiscreteSlice, Elliptical, Slice
+from gibbs_jax.derive.updates.update import Conditional, Update, names, sources
+
+MAX_FITTED = 32  # Dimensions. Beyond them an independent proposal is seldom accepted.
+ROWS_PER_DIMENSION = 40  # With fewer labels than this, a mixture's posterior is far from normal.
+MIN_ELLIPTICAL = 16
+
+
+@dataclass
+class Updates:
+    """What a sweep runs, and the draws that bring back the sites that it integrates out."""
+
+    sweep: list[Update] = field(default_factory=list)
+    redraws: list[Conditional] = field(default_factory=list)
+    compressed: list[str] = field(default_factory=list)
+
+
+def plan(model: Model, held: Collection[str], given: Collection[str], textbook: bool) -> Updates:
+    """`held` sites have the user's own steps, and `given` ones the user's starting values."""
+    result = Updates()
+    fixed = {site.variable for site in model.sites if site.name in held}
+    for sites in connected([site for site in model.sites if site.name not in held], model.terms):
+        terms = touching(model.terms, *sites)
+        scalings: list[centring.Scaling] = []
+        if not textbook:
+            sites, terms, scalings = centring.centre(sites, terms, fixed)
+        terms, compressed = sufficient.compress(sites, terms)
+        result.compressed += compressed
+        exact, others = _by_conditionals(sites, terms)
+        closed = not textbook and not scalings and all(fixed.isdisjoint(t.log.variables) for t in terms)
+        if closed and (fitted := _fitted(sites, terms, exact, others, given)):
+            result.sweep.append(fitted)
+            result.redraws += fitted.marginals
+            continue
+        updates = exact + _fallbacks(others, terms)
+        if not textbook:
+            updates += _moves(sites, terms, updates)
+        result.sweep += [centring.Centred(updates, scalings)] if scalings else updates
+    return result
+
+
+def connected(sites: Sequence[Site], terms: Sequence[Term]) -> list[list[Site]]:
+    """The sites in groups that no term joins, in the model's order."""
+    group = {site.variable: {site.variable} for site in sites}
+    for term in terms:
+        touched = [group[x] for x in term.log.variables if x in group]
+        if any(members is not touched[0] for members in touched):
+            merged = set().union(*{id(members): members for members in touched}.values())
+            group.update(dict.fromkeys(merged, merged))
+    found: dict[int, list[Site]] = {}
+    for site in sites:
+        found.setdefault(id(group[site.variable]), []).append(site)
+    return list(found.values())
+
+
+def conditional_of(site: Site, terms: Sequence[Term]) -> Conditional | None:
+    """An exact draw of one site given all the others."""
+    updates = _by_conditionals([site], terms)[0]
+    exact = len(updates) == 1 and updates[0].blocks[0].exact
+    return updates[0] if exact and isinstance(updates[0], Conditional) else None
+
+
+def _by_conditionals(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Update], list[Site]]:
+    """Updates that draw from conditionals in closed form, and the sites that have none."""
+    labels: list[Update] = []
+    scales: list[Update] = []
+    normal, others = [], []
+    for group in connected([site for site in sites if site.kind == "integer"], terms):
+        if chains := MarkovChains.find(group, terms):
+            labels.append(chains)
+            continue
+        for site in group:
+            chains = MarkovChains.find([site], terms) if len(group) > 1 else None
+            found = chains or Enumeration.find(site, terms)
+            labels += [found] if found else []
+            others += [] if found else [site]
+    for site in (site for site in sites if site.kind != "integer"):
+        if Quadratic.find([site], terms):
+            normal.append(site)
+        elif update := conjugate.find(site, terms) or conjugate.HalfCauchyScale.find(site, terms):
+            scales.append(update)
+        else:
+            others.append(site)
+    blocks: list[Update] = []
+    for group in _jointly_normal(normal, terms):
+        if joint := gaussian.find(group, terms):
+            blocks += joint
+            continue
+        for site in group:
+            alone = gaussian.find([site], terms) if len(group) > 1 else None
+            blocks += alone or []
+            others += [] if alone else [site]
+    return labels + blocks + scales, [site for site in sites if site in others]
+
+
+def _jointly_normal(sites: Sequence[Site], terms: Sequence[Term]) -> list[list[Site]]:
+    """Groups in which the log density is quadratic jointly, and not just site by site."""
+    groups: list[list[Site]] = []
+    for linked in connected(sites, terms):
+        total = sum(site.size for site in linked)
+        if total > gaussian.MAX_BORDER:  # Bounds would cost a large block its structure.
+            groups += [[site] for site in linked if site.bounds]
+            linked = [site for site in linked if not site.bounds]
+        parts = [linked] if Quadratic.find(linked, terms) else []
+        for site in [] if parts else linked:
+            part = next((p for p in parts if Quadratic.find([*p, site], terms)), None)
+            parts += [[site]] if part is None else []
+            if part is not None:
+                part.append(site)
+        groups += parts
+    return groups
+
+
+def _dimension(sites: Sequence[Site]) -> int:
+    return sum(math.prod(free_shape(site)) for site in sites)
+
+
+def _fitted(
+    sites: Sequence[Site],
+    terms: Sequence[Term],
+    exact: Sequence[Update],
+    others: Sequence[Site],
+    given: Collection[str],
+) -> Fitted | None:
+    """One proposal for all the sites that are left once the numerous ones are integrated out."""
+    marginals: list[Conditional] = []
+    for update in exact:
+        if isinstance(update, Conditional) and _worth_integrating(update, sites):
+            if not any(touching(update.terms, *other.sites) for other in marginals):
+                marginals.append(update)
+    absorbed = [site for update in marginals for site in update.sites]
+    rest = [site for site in sites if site not in absorbed]
+    if not rest or any(site.kind == "integer" or is_effect(site) for site in rest):
+        return None
+    if _dimension(rest) > MAX_FITTED or not is_differentiable(rest, terms):
+        return None
+    labels = sum(site.size for site in absorbed if site.kind == "integer")
+    hard = [site for site in others if site.kind != "real" or not Slice(site, terms).cheap]
+    if marginals:
+        if 0 < labels < ROWS_PER_DIMENSION * _dimension(rest) and not hard:
+            return None
+        reason = f"{', '.join(names(absorbed))} integrated out"
+    elif hard and not (len(rest) == 1 and _independent(rest[0], terms)):
+        reason = f"{', '.join(names(hard))} not conjugate to {sources(touching(terms, *hard), *hard) or 'the rest'}"
+    else:
+        return None
+    reason += f"; the density of these {_dimension(rest)} elements never changes"
+    return Fitted(rest, terms, marginals, any(site.name in given for site in rest), reason)
+
+
+def _worth_integrating(update: Conditional, sites: Sequence[Site]) -> bool:
+    if not update.blocks[0].exact:
+        return False
+    if isinstance(update, gaussian.Gaussian):
+        return update.is_chain
+    if isinstance(update, conjugate.Conjugate):
+        site = update.site
+        shapes = [node for name, node in site.parameters.items() if "concentration" in name]
+        return update.integrable and site.size > 1 and any(node.variables for node in shapes)
+    return True
+
+
+def _independent(site: Site, terms: Sequence[Term]) -> bool:
+    return site.kind == "real" and site.size > 1 and Slice(site, terms).schedule.independent
+
+
+def _fallbacks(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update]:
+    """Updates that need nothing but the log density."""
+    updates: list[Update] = []
+    coupled = []
+    for site in sites:
+        if site.kind == "integer":
+            updates.append(DiscreteSlice(site, terms))
+            continue
+        single = Slice(site, terms) if site.kind == "real" else None
+        many = site.size > gaussian.SMALL_SITE or is_effect(site)
+        if single and single.schedule.independent and (single.cheap or many):
+            updates.append(single)
+        elif site.family == "MultivariateNormal" and site.shape[-1] >= MIN_ELLIPTICAL and (
+            elliptical := Elliptical.find(site, terms)
+        ):
+            updates.append(elliptical)
+        else:
+            coupled.append(site)
+    for group in connected(coupled, terms):
+        own = touching(terms, *group)
+        first = group[0]
+        if len(group) == 1 and first.kind == "real" and Slice(first, terms).schedule.independent:
+            updates.append(Slice(first, terms))
+        elif is_differentiable(group, own):
+            reason = f"not conjugate to {sources(own, *group) or 'each other'}"
+            updates.append(Hamiltonian(group, terms, reason))
+        else:
+            updates += [_without_gradient(site, terms) for site in group]
+    return updates
+
+
+def _without_gradient(site: Site, terms: Sequence[Term]) -> Update:
+    if site.kind != "real":
+        return CoordinateSlice([site], terms, "the density has no gradient")
+    single = Slice(site, terms)
+    many = single.schedule.one_by_one and site.size >= MIN_ELLIPTICAL
+    return (Elliptical.find(site, terms) if many else None) or single
+
+
+def _moves(sites: Sequence[Site], terms: Sequence[Term], updates: Sequence[Update]) -> list[Update]:
+    """Extra moves between each group effect and the sites that it is not drawn together with."""
+    moves: list[Update] = []
+    for effect in filter(is_effect, sites):
+        blocks = [block for update in updates for block in update.blocks]
+        partners = {name for block in blocks if effect.name in block.sites for name in block.sites}
+        apart = [site for site in sites if site.name not in partners and site.kind == "real"]
+        parents = effect.parameters["loc"].variables | effect.parameters["scale"].variables
+        for site in apart:
+            if site.variable in parents and site.size <= MAX_PARENT:
+                moves.append(NonCentred(site, effect, terms))
+        if shift := Shift.find(effect, apart, terms):
+            moves.append(shift)
+    return moves

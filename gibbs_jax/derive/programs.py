@@ -1,0 +1,100 @@
+"""A sweep's functions as pytrees with the data as leaves, each traced when it is first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import register_pytree_node_class
+
+from gibbs_jax.derive.reading.reader import KEY
+from gibbs_jax.derive.sweep import State, Sweep
+from gibbs_jax.engine.program import Program
+
+
+@register_pytree_node_class
+class Keyed(Program):
+    """A program whose first argument is a key of any kind."""
+
+    def __call__(self, *args: Any) -> Any:
+        key, *rest = args
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            key = jax.random.wrap_key_data(key)
+        if key.dtype != KEY.dtype:
+            bits = jax.random.bits(key, (2,), jnp.uint32)
+            key = jax.random.wrap_key_data(bits, impl="threefry2x32")
+        return super().__call__(key, *rest)
+
+
+class Reporter:
+    """Reads the updates' figures from a state. It takes no part in comparing pytrees."""
+
+    def __init__(self, read: Callable[[Any], dict[str, Array]]) -> None:
+        self.read = read
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Reporter)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+@register_pytree_node_class
+class DerivedStep:
+    """`(key, state) -> state`, right for any state. Loops use `prepare` once and then `looped`."""
+
+    def __init__(self, prepare: Program, looped: Program, reporter: Reporter) -> None:
+        self.prepare, self.looped, self._reporter = prepare, looped, reporter
+
+    def __call__(self, key: Array, state: State) -> State:
+        return self.looped(key, self.prepare(state))
+
+    def report(self, state: State) -> dict[str, Array]:
+        return self._reporter.read(state["_tuning"])
+
+    def tree_flatten(self) -> tuple[tuple[Program, Program], Reporter]:
+        return (self.prepare, self.looped), self._reporter
+
+    @classmethod
+    def tree_unflatten(cls, reporter: Reporter, parts: Sequence[Program]) -> DerivedStep:
+        return cls(parts[0], parts[1], reporter)
+
+
+class Programs:
+    def __init__(self, sweep: Sweep) -> None:
+        self.source = sweep
+        self._selections: dict[tuple[str, ...], Program] = {}
+
+    @cached_property
+    def init(self) -> Program:
+        return Keyed.trace(self.source.init, KEY)
+
+    @cached_property
+    def sweep(self) -> DerivedStep:
+        prepare = Program.trace(self.source.prepare, self._state)
+        return DerivedStep(prepare, self._looped(tune=False), Reporter(self.source.series.report))
+
+    @cached_property
+    def warmup(self) -> DerivedStep:
+        if not self.source.series.tunes:
+            return self.sweep
+        reporter = Reporter(self.source.series.report)
+        return DerivedStep(self.sweep.prepare, self._looped(tune=True), reporter)
+
+    def values(self, names: tuple[str, ...]) -> Program:
+        if names not in self._selections:
+            function = partial(self.source.values, names=names)
+            self._selections[names] = Program.trace(function, self._state)
+        return self._selections[names]
+
+    @cached_property
+    def _state(self) -> State:
+        outputs = self.init.code.outputs
+        return jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), outputs)
+
+    def _looped(self, tune: bool) -> Program:
+        return Keyed.trace(partial(self.source.step, tune=tune), KEY, self._state)

@@ -1,0 +1,103 @@
+"""The model's data: checked against its signature, copied, and cast to the working precision."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gibbs_jax.derive.errors import ModelError
+
+
+def check_arguments(model: Callable[..., Any], data: Mapping[str, Any]) -> None:
+    if not callable(model):
+        raise ModelError(f"The model must be a function, not a {type(model).__name__}.")
+    if not isinstance(data, Mapping):
+        raise ModelError(
+            f"The data must map the model's argument names to values, as in {{'y': y}}, "
+            f"but are a {type(data).__name__}."
+        )
+    parameters = inspect.signature(model).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    takes = f"Its arguments are: {', '.join(p.name for p in named) or 'none'}."
+    if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+        for name in data:
+            if name not in (p.name for p in named):
+                raise ModelError(
+                    f"{describe(model)} has no argument {name!r}.\n"
+                    f"Rename it or leave it out of the data. {takes}"
+                )
+    for p in named:
+        if p.default is p.empty and p.name not in data:
+            raise ModelError(
+                f"{describe(model)} needs the argument {p.name!r}.\nAdd it to the data. {takes}"
+            )
+
+
+def describe(model: Callable[..., Any]) -> str:
+    while inner := getattr(model, "func", None) or getattr(model, "__wrapped__", None):
+        model = inner
+    code = getattr(model, "__code__", None)
+    if code is None:
+        return "The model"
+    return f"Model {code.co_name!r} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+
+
+def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The data with lists and table columns as arrays, safe from later changes by the caller."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, np.ma.MaskedArray):
+            return value.astype(float).filled(np.nan) if value.mask.any() else np.array(value)
+        if isinstance(value, jax.Array | np.generic) or hasattr(value, "columns"):
+            return value
+        if isinstance(value, list):
+            try:
+                array = np.array(value)
+                return array if array.dtype.kind in "biuf" else _with_nulls(array, value)
+            except (ValueError, TypeError):  # Ragged or mixed: the model takes it apart itself.
+                return value
+        return np.array(value) if hasattr(value, "__array__") else value
+
+    return {name: copied(value) for name, value in data.items()}
+
+
+def _with_nulls(array: np.ndarray, original: list) -> Any:
+    return array.astype(float) if array.dtype == object else original
+
+
+def in_working_precision(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Floats in JAX's current default width, with the NaNs of NumPy arrays marked as raw."""
+    real = jnp.result_type(float)
+
+    def cast(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | jax.Array) or not isinstance(value.dtype, np.dtype):
+            return value
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            return value
+        if isinstance(value, jax.core.Tracer):
+            return value.astype(real)
+        if isinstance(value, jax.Array):
+            return value if value.dtype == real else jax.device_put(np.asarray(value, real))
+        gaps = np.isnan(value)
+        value = value.astype(real, copy=bool(gaps.any()))
+        if gaps.any():
+            value.view(f"u{real.itemsize}")[gaps] = _RAW_NAN[real.itemsize]
+        return value
+
+    return jax.tree.map(cast, dict(data))
+
+
+# Signalling NaNs: copying keeps their bits, and any arithmetic changes them.
+_RAW_NAN = {4: 0x7FA0_0001, 8: 0x7FF4_0000_0000_0001}
+
+
+def has_only_raw_nans(array: np.ndarray) -> bool:
+    """Whether every NaN came straight from the data, as opposed to NumPy's arithmetic."""
+    gaps = array[np.isnan(array)]
+    return bool(np.all(gaps.view(f"u{array.itemsize}") == _RAW_NAN.get(array.itemsize)))

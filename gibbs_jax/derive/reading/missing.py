@@ -1,0 +1,100 @@
+"""NaN in observed data: each becomes an element of a latent site."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gibbs_jax.derive.analysis.operations import moved
+from gibbs_jax.derive.errors import Place, first_element
+from gibbs_jax.derive.reading.arguments import has_only_raw_nans
+from gibbs_jax.derive.reading.statement import Statement
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The missing elements of one observed site. `variable` lists them in row-major order."""
+
+    place: Place
+    where: np.ndarray
+    data: np.ndarray
+    variable: Node
+
+    def completed(self) -> Node:
+        position = np.cumsum(self.where, dtype=np.int32).reshape(self.where.shape) - 1
+        data = np.where(self.where, 0, np.nan_to_num(self.data)).astype(self.variable.dtype)
+        at = np.maximum(position, 0)
+        return graph.trace(lambda x: jnp.where(self.where, x[at], data), self.variable)
+
+    def taken(self, node: Node | None) -> Node | None:
+        """The elements at the gaps, of something that broadcasts to the site."""
+        if node is None or not node.shape:
+            return node
+        at = np.nonzero(self.where)
+        return graph.trace(lambda x: jnp.broadcast_to(x, self.where.shape)[at], node)
+
+    def masked_out(self, statement: Statement) -> Statement:
+        """The statement about the observed elements alone."""
+        seen = graph.constant(~self.where)
+        mask = seen if statement.mask is None else graph.trace(jnp.logical_and, statement.mask, seen)
+        filler = np.broadcast_to(_filler(statement, self), self.variable.shape)
+        statement = graph.replace(statement, {self.variable: graph.constant(filler)})
+        return dataclasses.replace(statement, mask=mask)
+
+
+def find_gaps(statement: Statement, made_nan: bool) -> Gaps | None:
+    given = statement.given
+    if not statement.observed or not given.known or given.dtype.kind != "f":
+        return None
+    with np.errstate(invalid="ignore"):
+        data = np.array(fold(given))
+    where = np.isnan(data)
+    if statement.mask is not None and statement.mask.known and where.any():
+        mask = np.broadcast_to(fold(statement.mask), statement.shape)
+        mask = mask.reshape(mask.shape + (1,) * statement.event_dim)
+        where = where & mask if np.broadcast_shapes(where.shape, mask.shape) == where.shape else where
+    if not where.any():
+        return None
+    place, element = statement.place, first_element(where)[1]
+    if not _is_raw(given, made_nan):
+        raise place.error(
+            f"{element} is NaN after arithmetic on the data, such as the log of a negative number.",
+            "Correct the data. If the value is missing, transform the data before passing them in.",
+        )
+    if statement.kind not in ("real", "integer"):
+        raise place.error(
+            f"{element} is NaN, and a {statement.family} value cannot be partly missing.",
+            "Leave the row out, or mask it with numpyro.handlers.mask.",
+        )
+    data[np.isnan(data)] = 0
+    if statement.kind == "integer" and np.any(broken := data != np.round(data)):
+        index, element = first_element(broken)
+        raise place.error(f"{element} is {data[index]}, but must be whole.", "Correct the value.")
+    dtype = jnp.result_type(int if statement.kind == "integer" else float)
+    name = f"{place.name}_missing"
+    variable = graph.variable(jax.ShapeDtypeStruct((int(where.sum()),), dtype), name)
+    return Gaps(Place(name, place.line), where, data, variable)
+
+
+def _is_raw(node: Node, made_nan: bool) -> bool:
+    """Whether the NaNs of a known value were in the data, and have only been moved since."""
+    if node.dtype.kind != "f" or not np.isnan(fold(node)).any():
+        return True
+    if node.op == "constant":
+        return not made_nan or has_only_raw_nans(np.asarray(node.value))
+    sources = node.inputs if node.op == "convert_element_type" else moved(node)
+    holding = [source for source in sources if np.isnan(fold(source)).any()]
+    return bool(holding) and all(_is_raw(source, made_nan) for source in holding)
+
+
+def _filler(statement: Statement, gaps: Gaps) -> np.ndarray:
+    """Any valid value will do at a masked element, so take an observed one."""
+    seen = gaps.data[~gaps.where]
+    return np.asarray(seen.max() if seen.size else 0.5, gaps.variable.dtype)

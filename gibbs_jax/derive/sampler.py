@@ -1,0 +1,156 @@
+"""The sampler that `derive` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import register_pytree_node_class
+
+from gibbs_jax.derive.errors import ModelError
+from gibbs_jax.derive.exact_step import ExactStep
+from gibbs_jax.derive.plan import Plan
+from gibbs_jax.derive.programs import Programs
+from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
+from gibbs_jax.derive.reading.reader import read_model
+from gibbs_jax.derive.sweep import State, Sweep
+from gibbs_jax.engine.sampler import Sampler, Values
+from gibbs_jax.engine.step import Step
+
+
+def derive(
+    model: Callable[..., Any],
+    data: Mapping[str, Any] | None = None,
+    *,
+    steps: Mapping[str, Step] | None = None,
+    init: Mapping[str, Any] | None = None,
+    textbook: bool = False,
+) -> DerivedSampler:
+    """Derive a Gibbs sampler from a NumPyro model.
+
+    Args:
+        model: An ordinary NumPyro model.
+        data: The model's keyword arguments. NaN in an observed array is a missing value.
+        steps: Hand-written steps `(key, state) -> state` by site, used in place of derived ones.
+        init: Starting values for some or all latent sites.
+        textbook: Draw every site from its full conditional: integrate nothing out, fit no
+            proposal and add no extra moves. The posterior is the same, and usually slower to reach.
+
+    Raises:
+        ModelError: The data do not fit the model. The message names the site and its line.
+    """
+    data = {} if data is None else data
+    check_arguments(model, data)
+    request = _Request(model, snapshot(data), dict(steps or {}), dict(init or {}), textbook)
+    return DerivedSampler(request)
+
+
+@dataclass(eq=False)
+class _Request:
+    """What the user asked for, and what has been derived from it in each float width."""
+
+    model: Callable[..., Any]
+    data: dict[str, Any]
+    steps: dict[str, Step]
+    init: dict[str, Any]
+    textbook: bool
+    derived: dict[Any, Programs] = field(default_factory=dict)
+
+    def programs(self) -> Programs:
+        width = jnp.result_type(float)
+        if width not in self.derived:
+            model = read_model(self.model, self.data, self.steps)
+            self.derived[width] = Programs(Sweep(model, self.steps, self.init, self.textbook))
+        return self.derived[width]
+
+
+@register_pytree_node_class
+class DerivedSampler(Sampler):
+    """A sampler for a model and its data. It works in JAX's float width at the time of use."""
+
+    def __init__(self, request: _Request) -> None:
+        self._request = request
+        self._leaves: tuple | None = None  # Set where JAX has swapped the data for other arrays.
+        request.programs()
+
+    @property
+    def plan(self) -> Plan:
+        return self._source.plan
+
+    @property
+    def latent_sites(self) -> tuple[str, ...]:
+        model = self._source.model
+        return tuple(name for name, node in model.reported.items() if _is_site(name, node))
+
+    @property
+    def init(self) -> Callable[[Array], State]:
+        return self._leaves[0] if self._leaves else self._request.programs().init
+
+    @property
+    def sweep(self) -> Step:
+        return self._leaves[1] if self._leaves else self._request.programs().sweep
+
+    @property
+    def warmup(self) -> Step:
+        return self._leaves[2] if self._leaves else self._request.programs().warmup
+
+    @property
+    def values(self) -> Values:
+        return self._leaves[3] if self._leaves else self.select(None)
+
+    def select(self, names: tuple[str, ...] | None) -> Values:
+        if self._leaves:
+            return super().select(names)
+        model = self._source.model
+        available = model.reported | model.completed
+        for name in names or ():
+            if name not in available:
+                raise ValueError(
+                    f"keep names {name!r}, which is no latent or deterministic site. "
+                    f"Choose among: {', '.join(available)}."
+                )
+        return self._request.programs().values(tuple(model.reported if names is None else names))
+
+    def with_data(self, data: Mapping[str, Any]) -> DerivedSampler:
+        """The sampler for the same model with some arguments replaced. They may be traced."""
+        check_arguments(self._request.model, {**self._request.data, **data})
+        merged = self._request.data | snapshot(data)
+        return DerivedSampler(replace(self._request, data=merged, derived={}))
+
+    def with_values(self, state: State, values: Mapping[str, Any]) -> State:
+        """`state` with its tuning kept and these sites changed. Sites that it lacks are ignored."""
+        if unknown := set(values) - set(self._source.model.reported):
+            raise ModelError(f"The model has no latent site {unknown.pop()!r}.")
+        return self._source.with_values(state, values)
+
+    def conditional(self, site: str) -> ExactStep:
+        """The exact step for one site given all the others, on a plain dict of site values."""
+        held = {**dict.fromkeys(self.latent_sites), **self._request.steps}
+        return ExactStep(read_model(self._request.model, self._request.data, held), site)
+
+    def in_float64(self) -> DerivedSampler:
+        return self
+
+    def check_start(self, state: State) -> None:
+        self._source.check_start(state)
+        super().check_start(state)
+
+    @property
+    def _source(self) -> Sweep:
+        return self._request.programs().source
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        return (self.init, self.sweep, self.warmup, self.values), self._request
+
+    @classmethod
+    def tree_unflatten(cls, request: Any, parts: Sequence[Any]) -> DerivedSampler:
+        sampler = object.__new__(cls)
+        sampler._request, sampler._leaves = request, tuple(parts)
+        return sampler
+
+
+def _is_site(name: str, node: Any) -> bool:
+    return node.op == "variable" and node.params["name"] == name

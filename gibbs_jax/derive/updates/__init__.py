@@ -1,0 +1,1 @@
+"""The methods that a plan is made of, each with the proof of when it applies."""

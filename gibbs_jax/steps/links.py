@@ -1,0 +1,40 @@
+"""Log-probabilities under the logit and probit links, exact in both tails."""
+
+from __future__ import annotations
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+@jax.custom_jvp
+def softplus(x: Array) -> Array:
+    """log(1 + exp(x))."""
+    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
+softplus.defjvps(lambda tangent, _, x: tangent * lax.logistic(x))
+
+
+@jax.custom_jvp
+def log_ndtr(x: Array) -> Array:
+    """The log of the standard normal distribution function, to rounding error in absolute terms."""
+    far = x < (-35 if x.dtype == jnp.float64 else -12)  # erfc is about to underflow.
+    r = 1 / (x * x)
+    series = 1 + r * (-1 + r * (3 + r * (-15 + r * 105)))
+    inside = jnp.where(far, series / -x, 0.5 * lax.erfc(x * -math.sqrt(0.5)))
+    return jnp.log(inside) - jnp.where(far, 0.5 * x * x + _LOG_ROOT_TWO_PI, 0)
+
+
+log_ndtr.defjvps(lambda tangent, y, x: tangent * jnp.exp(-0.5 * x * x - _LOG_ROOT_TWO_PI - y))
+
+
+def log_normal_mass(low: Array, high: Array) -> Array:
+    """The log probability that a standard normal lies between two finite bounds."""
+    flip = low + high > 0
+    near, far = log_ndtr(jnp.where(flip, -low, high)), log_ndtr(jnp.where(flip, -high, low))
+    return near + jnp.log(-jnp.expm1(far - near))
