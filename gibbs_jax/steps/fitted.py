@@ -1,24 +1,33 @@
 """Independence Metropolis-Hastings from a fitted proposal, for a block whose density is fixed.
 
 A draw costs one evaluation of the density. Alone such a chain sticks wherever the proposal is too
-thin, so a Hamiltonian companion runs every `period` sweeps. Warm-up sets the period from the
-acceptance rate and from the importance weights at the points that the chain visits. Where either
-is poor the proposal stands down: the companion runs on every sweep, and does the work.
+thin, so one sweep in every `period` goes to a Hamiltonian companion instead. Where the importance
+weights are poor the proposal stands down: the companion takes all but a few sweeps, which are kept
+for jumps between modes.
 
-After warm-up the proposed point and its weight depend on the key and on frozen tuning alone, so
-the engine can evaluate many sweeps' proposals at once.
+`start` fits the proposal. Warm-up runs the companion alone, which tunes it and puts the fit to an
+independent test: the period is set by the weights of the points that the companion visits. After
+warm-up the proposed point and its weight depend on the key and on frozen tuning alone, so the
+engine can evaluate many sweeps' proposals at once.
 """
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gibbs_jax import random
 from gibbs_jax.steps import fitted_learning, hamiltonian, modes
 from gibbs_jax.steps.fitted_proposal import draw, log_weight
-from gibbs_jax.steps.hamiltonian_tuning import TALLIES, LogDensity, Memory
+from gibbs_jax.steps.hamiltonian_tuning import TALLIES, Memory
+from gibbs_jax.steps.modes import LogDensity
 
+T = TypeVar("T")
+
+# Periods are powers of two, so that chains under vmap run their companions together.
 MAX_PERIOD = 256
-MAX_WARMUP_PERIOD = 16
+MAX_WARMUP_PERIOD = 8
+STOOD_DOWN_PERIOD = 8  # of the proposal, once it has stood down
 MAX_WEIGHT = 100.0
 
 
@@ -34,17 +43,15 @@ def start(
     fit = fitted_learning.fit(key, log_density, found)
     period = _period(fit.mean_weight)
     # A poor fit may sit in the neck of a funnel, which is no place for the companion to start.
-    poor = period == 1
-    x = jnp.where(poor, found.origin[jnp.argmax(found.log_mass)], fit.dispersed)
+    x = jnp.where(period == 1, found.origin[jnp.argmax(found.log_mass)], fit.dispersed)
     scale = fit.proposal["scale"][jnp.argmax(fit.proposal["share"])]
-    zero, none = jnp.zeros((), x.dtype), jnp.zeros((), jnp.int32)
+    none = jnp.zeros((), jnp.int32)
     return x, {
         "proposal": fit.proposal,
-        "log_weight": zero + jnp.inf,
+        "log_weight": jnp.full((), jnp.inf, x.dtype),
         "companion": hamiltonian.start(x, scale),
         "period": period,
         "mean_weight": fit.mean_weight,
-        "warmup_acceptance": 1 / fit.mean_weight,
         "tuned": none,
         "updates": none,
         "accepted": none,
@@ -59,64 +66,81 @@ def refresh(log_density: LogDensity, x: Array, memory: Memory) -> Memory:
 def update(
     key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: bool
 ) -> tuple[Array, Memory]:
-    """One proposal, and then the companion if it is due."""
-    proposal = memory["proposal"]
-    proposal_key, companion_key = random.split(key)
-    proposed, exponential = draw(proposal_key, proposal)
-    proposed_weight = log_weight(proposal, proposed, log_density(proposed))
-    threshold = jnp.where(proposed_weight < jnp.inf, proposed_weight + exponential, -jnp.inf)
-    accepted = threshold > memory["log_weight"]
-    x = jnp.where(accepted, proposed, x)
-    weight = jnp.where(accepted, proposed_weight, memory["log_weight"])
-
-    def accompany(carry: tuple[Array, Array, Array, Memory]) -> tuple[Array, Array, Array, Memory]:
-        due, x, _, companion = carry
-        # Depending on the loop's own state keeps the noise from being drawn on idle sweeps.
-        key = random.fold_in(companion_key, due.astype(jnp.uint32))
-        x, height, moved = hamiltonian.transition(key, log_density, x, frozen | companion, tune)
-        return ~due, x, log_weight(proposal, x, height), {name: moved[name] for name in companion}
-
-    frozen = memory["companion"]
-    live = frozen if tune else {name: frozen[name] for name in TALLIES}
-    count = memory["tuned" if tune else "updates"] + 1
-    period = jnp.minimum(memory["period"], MAX_WARMUP_PERIOD) if tune else memory["period"]
-    # A loop, because under vmap a branch would run on every sweep.
-    carry = (count & (period - 1) == 0, x, weight, live)
-    _, x, weight, live = lax.while_loop(lambda carry: carry[0], accompany, carry)
-
-    memory = memory | {"log_weight": weight, "companion": frozen | live}
+    """One proposal, or one trajectory of the companion if that is due."""
     if tune:
-        return x, _tune(memory | {"tuned": count}, accepted)
-    return x, memory | {"updates": count, "accepted": memory["accepted"] + accepted}
+        return _warm_up(key, log_density, x, memory)
+    proposal, companion, period = memory["proposal"], memory["companion"], memory["period"]
+    count = memory["updates"] + 1
+    due = (count & (period - 1) == 0) & ((period > 1) | (count & (STOOD_DOWN_PERIOD - 1) != 1))
+
+    # The schedule ignores the state and the noise, so the two moves can share one draw of it.
+    noise = hamiltonian.draw_noise(key, x)
+    proposed = draw(proposal, noise)
+    weight = log_weight(proposal, proposed, log_density(proposed))
+    threshold = jnp.where(weight < jnp.inf, weight + noise.exponential[2], -jnp.inf)
+    accepted = ~due & (threshold > memory["log_weight"])
+    x = jnp.where(accepted, proposed, x)
+    weight = jnp.where(accepted, weight, memory["log_weight"])
+
+    def accompany(carry: tuple[Array, Array, Memory]) -> tuple[Array, Array, Memory]:
+        x, _, tallies = carry
+        x, height, after = hamiltonian.transition(noise, log_density, x, companion | tallies, False)
+        return x, log_weight(proposal, x, height), {name: after[name] for name in TALLIES}
+
+    tallies = {name: companion[name] for name in TALLIES}
+    x, weight, tallies = _when(due, accompany, (x, weight, tallies))
+    return x, memory | {
+        "log_weight": weight,
+        "companion": companion | tallies,
+        "updates": count,
+        "accepted": memory["accepted"] + accepted,
+    }
 
 
 def report(memory: Memory) -> dict[str, Array]:
-    """Figures since warm-up ended. A companion share of 1 says that the proposal stood down."""
+    """Figures since warm-up ended. A companion share above 1/2 says that the proposal stood down."""
+    companion = memory["companion"]
     return {
-        "proposal acceptance rate": memory["accepted"] / memory["updates"],
-        "companion share": 1 / memory["period"],
+        "proposal acceptance rate": memory["accepted"] / (memory["updates"] - companion["updates"]),
+        "companion share": companion["updates"] / memory["updates"],
         # A companion that seldom runs is barely tuned, and the draws do not rest on it.
-        "divergences": memory["companion"]["divergences"] * (memory["period"] <= 4),
+        "divergences": companion["divergences"] * (memory["period"] <= 4),
     }
 
 
-def _tune(memory: Memory, accepted: Array) -> Memory:
-    """Track how long the chain waits at a point, which is about that point's weight."""
-    weight = jnp.minimum(jnp.exp(memory["log_weight"] - memory["proposal"]["log_mass"]), MAX_WEIGHT)
-    recent = 2 / (memory["tuned"].astype(weight.dtype) + 100)
-    mean_weight = memory["mean_weight"] + recent * (weight - memory["mean_weight"])
-    acceptance = memory["warmup_acceptance"] + recent * (accepted - memory["warmup_acceptance"])
-    return memory | {
+def _warm_up(key: Array, log_density: LogDensity, x: Array, memory: Memory) -> tuple[Array, Memory]:
+    proposal = memory["proposal"]
+
+    def accompany(carry: tuple[Array, Array, Array, Memory]) -> tuple[Array, Array, Array, Memory]:
+        x, _, mean_weight, companion = carry
+        noise = hamiltonian.draw_noise(key, x)
+        x, height, companion = hamiltonian.transition(noise, log_density, x, companion, True)
+        weight = log_weight(proposal, x, height)
+        # The chain would wait at a point for about its weight. Tiny weights are rare under the
+        # density that was fitted, so they are a sign that it has changed.
+        surplus = weight - proposal["log_mass"]
+        wait = jnp.minimum(jnp.exp(jnp.maximum(surplus, -surplus - 3)), MAX_WEIGHT)
+        mean_weight += 3 * (wait - mean_weight) / (companion["tuned"] + 100)
+        return x, weight, mean_weight, companion
+
+    due = memory["tuned"] & (jnp.minimum(memory["period"], MAX_WARMUP_PERIOD) - 1) == 0
+    carry = x, memory["log_weight"], memory["mean_weight"], memory["companion"]
+    x, weight, mean_weight, companion = _when(due, accompany, carry)
+    return x, memory | {
+        "log_weight": weight,
         "mean_weight": mean_weight,
-        "warmup_acceptance": acceptance,
-        "period": _period(jnp.maximum(mean_weight, 1 / acceptance)),
+        "companion": companion,
+        "period": _period(mean_weight),
+        "tuned": memory["tuned"] + 1,
     }
 
 
-def _period(wait: Array) -> Array:
-    """From 256 sweeps for a mean wait near 1, down to every sweep for a wait above 5.
+def _when(due: Array, change: Callable[[T], T], value: T) -> T:
+    """A loop of one turn or none, because under vmap a branch would run on every sweep."""
+    return lax.while_loop(lambda c: c[0], lambda c: (~c[0], change(c[1])), (due, value))[1]
 
-    Periods are powers of two, so that chains under vmap run their companions together.
-    """
-    halvings = jnp.clip(jnp.nan_to_num(3.3 * jnp.log2(wait), nan=8), 0, 8)
+
+def _period(mean_weight: Array) -> Array:
+    """From 256 sweeps for a mean weight near 1, down to every sweep for one above 5."""
+    halvings = jnp.where(mean_weight < 6, jnp.clip(3.3 * jnp.log2(mean_weight), 0, 8), 8)
     return MAX_PERIOD >> halvings.astype(jnp.int32)

@@ -8,14 +8,15 @@ plateaus and modes that the search missed get covered. A near-Gaussian target ta
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gibbs_jax import random
 from gibbs_jax.steps import fitted_proposal
 from gibbs_jax.steps.fitted_proposal import WIDTH, Parts, Proposal
-from gibbs_jax.steps.hamiltonian_tuning import LogDensity
-from gibbs_jax.steps.modes import Modes
+from gibbs_jax.steps.hamiltonian import draw_noise
+from gibbs_jax.steps.modes import LogDensity, Modes
 
 COMPONENTS = 8
 BATCH = 256
@@ -45,9 +46,10 @@ def fit(key: Array, log_density: LogDensity, modes: Modes) -> Fit:
     def improve(fit: Fit) -> Fit:
         exploring = fit.proposal | {"heavy": EXPLORING}
         round_key = random.fold_in(key, fit.rounds.astype(jnp.uint32))
-        x, exponential = fitted_proposal.draw(round_key, exploring, (BATCH,))
+        noise = draw_noise(round_key, jnp.zeros((BATCH, size), dtype))
+        x = jax.vmap(fitted_proposal.draw, (None, 0))(exploring, noise)
         height = lax.map(log_density, x, batch_size=EVALUATED_AT_ONCE).astype(dtype)
-        return _improve(fit, x, height, exponential)
+        return _improve(fit, x, height, noise.exponential[:, 2])
 
     proposal, one = _laplace(modes), jnp.ones((), dtype)
     return lax.while_loop(unfinished, improve, Fit(proposal, one, proposal["location"][0], 0 * one))

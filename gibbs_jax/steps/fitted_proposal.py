@@ -11,8 +11,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gibbs_jax import random
+from gibbs_jax.steps.hamiltonian import Noise
 from gibbs_jax.steps.hamiltonian_tuning import Memory
+from gibbs_jax.steps.modes import push
 
 Proposal = Memory
 
@@ -55,29 +56,26 @@ def assemble(
     }
 
 
-def draw(key: Array, proposal: Proposal, shape: tuple[int, ...] = ()) -> tuple[Array, Array]:
-    """Draws from the proposal, each with an independent standard exponential."""
-    components, size = proposal["location"].shape
-    # One call makes all the noise: half the squared length of a normal pair is exponential.
-    noise = random.normal(key, (*shape, size + 6), proposal["location"].dtype)
-    exponential = (noise[..., size : size + 3] ** 2 + noise[..., size + 3 :] ** 2) / 2
-    uniform = jnp.exp(-exponential[..., :1])
-
+def draw(proposal: Proposal, noise: Noise) -> Array:
+    """A draw from the proposal. It leaves the third exponential of the noise unused."""
+    share = proposal["share"]
+    uniform = jnp.exp(-noise.exponential[0])
     # The uniform picks a component, and its place in that component's interval picks the part.
-    order = jnp.arange(components)
-    below = jnp.sum(proposal["share"] * (order < order[:, None]), axis=1)
-    begun = (uniform >= below) & (proposal["share"] > 0)
-    chosen = order == jnp.max(jnp.where(begun, order, 0), axis=-1, keepdims=True)
-    heavy = uniform < below + proposal["heavy"] * proposal["share"]
-    radius = jnp.where(heavy, lax.rsqrt(exponential[..., 1:2] / WIDTH), 1)
-    offsets = jnp.einsum("kij,...j->...ki", proposal["scale"], noise[..., :size])
-    points = proposal["location"] + radius[..., None] * offsets
-    return jnp.sum(jnp.where(chosen[..., None], points, 0), axis=-2), exponential[..., 2]
+    order = jnp.arange(len(share))
+    below = jnp.sum(share * (order < order[:, None]), axis=1)
+    chosen = jnp.max(jnp.where((uniform >= below) & (share > 0), order, 0))
+
+    def pick(rows: Array) -> Array:
+        return lax.dynamic_index_in_dim(rows, chosen, keepdims=False, allow_negative_indices=False)
+
+    heavy = uniform < pick(below + proposal["heavy"] * share)
+    radius = jnp.where(heavy, jnp.sqrt(WIDTH / noise.exponential[1]), 1)
+    return pick(proposal["location"]) + radius * push(pick(proposal["scale"]), noise.normal)
 
 
 def parts(proposal: Proposal, x: Array) -> Parts:
     half_size = x.shape[-1] / 2
-    z = jnp.einsum("kij,...kj->...ki", proposal["whitener"], x[..., None, :] - proposal["location"])
+    z = jnp.sum(proposal["whitener"] * (x[..., None, :] - proposal["location"])[..., None, :], -1)
     half_square = jnp.sum(z**2, axis=-1) / 2
     log_core = proposal["log_peak"] - half_square
     log_tail = (

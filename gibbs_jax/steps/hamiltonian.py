@@ -13,11 +13,20 @@ from jax import Array, lax
 
 from gibbs_jax import random
 from gibbs_jax.steps import hamiltonian_tuning as tuning
-from gibbs_jax.steps.hamiltonian_tuning import LogDensity, Memory, report
+from gibbs_jax.steps.hamiltonian_tuning import Memory, report
+from gibbs_jax.steps.modes import LogDensity, pull, push
 
-__all__ = ["report", "start", "transition", "update"]
+__all__ = ["Noise", "draw_noise", "report", "start", "transition", "update"]
 
 MAX_STEPS = 256
+MAX_DURATION = 50.0
+# Under a whitened Gaussian, a trajectory of duration t has turned with probability t / (2 pi).
+TURNED = 0.33
+
+
+class Noise(NamedTuple):
+    normal: Array  # one for each coordinate
+    exponential: Array  # three
 
 
 class _Point(NamedTuple):
@@ -36,27 +45,38 @@ class _Point(NamedTuple):
 def start(x: Array, scale: Array | None = None) -> Memory:
     """`scale` is a guess at a square root of the covariance; the default is the identity."""
     scale = jnp.eye(len(x), dtype=x.dtype) if scale is None else scale
-    return tuning.start(scale) | {"duration": jnp.asarray(1.5, x.dtype)}
+    return tuning.start(scale) | {
+        "duration": jnp.asarray(1.5, x.dtype),
+        "slowest": jnp.full_like(x, len(x) ** -0.5),
+    }
 
 
 def update(
     key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: bool
 ) -> tuple[Array, Memory]:
     """One trajectory, accepted or rejected."""
-    x, _, memory = transition(key, log_density, x, memory, tune)
+    memory = tuning.survey(log_density, x, memory) if tune else memory
+    x, _, memory = transition(draw_noise(key, x), log_density, x, memory, tune)
     return x, memory
 
 
-def transition(
-    key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: bool
-) -> tuple[Array, Array, Memory]:
-    """Like `update`, but also return the log density at the new point."""
-    size = len(x)
-    # One call makes all the noise: half the squared length of a normal pair is exponential.
-    noise = random.normal(key, (size + 6,), x.dtype)
-    exponential = (noise[size : size + 3] ** 2 + noise[size + 3 :] ** 2) / 2
-    uniform = jnp.exp(-exponential)
+def draw_noise(key: Array, like: Array) -> Noise:
+    """The noise for points shaped `like`, in one call: every further one slows compilation.
 
+    Half the squared length of a pair of standard normals is a standard exponential.
+    """
+    *shape, size = like.shape
+    # The barrier keeps XLA from compiling a copy of the generator into each use.
+    normal = lax.optimization_barrier(random.normal(key, (*shape, size + 6), like.dtype))
+    pairs = normal[..., size : size + 3] ** 2 + normal[..., size + 3 :] ** 2
+    return Noise(normal[..., :size], pairs / 2)
+
+
+def transition(
+    noise: Noise, log_density: LogDensity, x: Array, memory: Memory, tune: bool
+) -> tuple[Array, Array, Memory]:
+    """Like `update`, but from given noise, and also return the log density at the new point."""
+    uniform = jnp.exp(-noise.exponential)
     duration = memory["duration"] * (0.4 + 1.2 * uniform[0])
     step_size = tuning.jittered_step_size(memory, uniform[1], spread=0.5)
     # Long trajectories are wasted while the metric is still wrong.
@@ -64,21 +84,25 @@ def transition(
     step_size = jnp.minimum(step_size, duration / steps)
 
     def whitened(z: Array) -> tuple[Array, Array]:
-        height, gradient = jax.value_and_grad(log_density)(x + tuning.push(memory["scale"], z))
-        return height.astype(x.dtype), tuning.pull(memory["scale"], gradient)
+        height, gradient = jax.value_and_grad(log_density)(x + push(memory["scale"], z))
+        return height.astype(x.dtype), pull(memory["scale"], gradient)
 
-    first, last = _integrate(whitened, noise[:size], step_size, steps)
+    first, last, taken = _integrate(whitened, noise.normal, step_size, steps)
     error = last.energy - first.energy
     at_wall = ~jnp.isfinite(error)
     acceptance = jnp.where(at_wall, 0, jnp.exp(-jnp.maximum(error, 0)))
-    accepted = ~at_wall & (error < exponential[2])
-    x = jnp.where(accepted, x + tuning.push(memory["scale"], last.z), x)
+    accepted = ~at_wall & (error < noise.exponential[2])
+    x = jnp.where(accepted, x + push(memory["scale"], last.z), x)
     height = jnp.where(accepted, last.height, first.height)
 
+    diverged = ~at_wall & (error > tuning.DIVERGENT_ENERGY)
     if not tune:
-        diverged = ~at_wall & (error > tuning.DIVERGENT_ENERGY)
         return x, height, tuning.record(memory, acceptance, diverged)
-    return x, height, _tune(memory, first, last, acceptance, at_wall)
+    memory = _tune_duration(memory, last, acceptance, at_wall)
+    # A wall says nothing about the step size, unless the very first step met it.
+    acceptance = jnp.where(at_wall & (taken > 1), tuning.TARGET_ACCEPTANCE, acceptance)
+    fall = jnp.where(at_wall, jnp.nan, first.gradient - last.gradient)
+    return x, height, tuning.tune(memory, acceptance, diverged, last.z, fall)
 
 
 def _integrate(
@@ -86,8 +110,8 @@ def _integrate(
     momentum: Array,
     step_size: Array,
     steps: Array,
-) -> tuple[_Point, _Point]:
-    """The two ends of a leapfrog trajectory, which stops early at a wall or on diverging."""
+) -> tuple[_Point, _Point, Array]:
+    """A leapfrog trajectory's two ends and its steps. It stops at a wall or on diverging."""
 
     def unfinished(carry: tuple[Array, _Point, _Point]) -> Array:
         taken, first, last = carry
@@ -109,22 +133,18 @@ def _integrate(
 
     zeros, zero = jnp.zeros_like(momentum), jnp.zeros_like(steps)
     origin = _Point(zeros, momentum, zeros, zero)
-    _, first, last = lax.while_loop(unfinished, leapfrog, (zero, origin, origin))
-    return first, last
+    taken, first, last = lax.while_loop(unfinished, leapfrog, (zero, origin, origin))
+    return first, last, taken - 1
 
 
-def _tune(memory: Memory, first: _Point, last: _Point, acceptance: Array, at_wall: Array) -> Memory:
-    """A wall says that the trajectory was too long, and nothing about the step size."""
-    # Under a Gaussian, this share of trajectories of a good duration have turned back.
-    target = 0.1 + 0.35 * len(last.z) ** -0.5
-    turned = at_wall | (jnp.sum(last.z * last.momentum) < 0)
-    weight = jnp.where(at_wall, 1, acceptance) * tuning.gain(memory)
-    duration = jnp.clip(memory["duration"] * jnp.exp(weight * (target - turned)), 1e-15, 30)
-    return tuning.tune(
-        memory,
-        jnp.where(at_wall, tuning.TARGET_ACCEPTANCE, acceptance),
-        last.z,
-        jnp.where(at_wall, jnp.nan, first.gradient - last.gradient),
-        # Between walls a flat density would stretch the scale without end.
-        may_grow=duration > 0.5,
-    ) | {"duration": duration}
+def _tune_duration(memory: Memory, last: _Point, acceptance: Array, at_wall: Array) -> Memory:
+    """Aim at a share of U-turns along the direction of the longest jumps, found by Oja's rule."""
+    slowest, rate = memory["slowest"], tuning.gain(memory)
+    travelled = jnp.sum(slowest * last.z)
+    turned = travelled * jnp.sum(slowest * last.momentum) < 0
+    change = jnp.where(at_wall, -1.5, acceptance * (TURNED - turned))
+    duration = jnp.clip(memory["duration"] * jnp.exp(rate * change), 1, MAX_DURATION)
+    drawn = slowest + jnp.sqrt(rate) * acceptance * travelled * last.z / jnp.sum(last.z**2)
+    length = jnp.linalg.norm(drawn)
+    slowest = jnp.where(jnp.isfinite(length), drawn / length, slowest)
+    return memory | {"duration": duration, "slowest": slowest}

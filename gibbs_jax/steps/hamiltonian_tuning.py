@@ -9,17 +9,21 @@ exactly when u = v, wherever the chain is and however badly it mixes.
 Gains decay with the count of warm-up updates, so warm-up may stop at any time.
 """
 
-from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-LogDensity = Callable[[Array], Array]
+from gibbs_jax.steps.modes import PROBE, LogDensity, bfgs, pull, push
+
 Memory = dict[str, Any]
 
 TARGET_ACCEPTANCE = 0.8
 DIVERGENT_ENERGY = 1000.0
+DIVERGENCE_PENALTY = 10.0
+LEARNED_UNAIDED = 10  # the most coordinates whose dense scale needs no survey
+LAST_SURVEY = 32
 TALLIES = ("updates", "acceptance", "divergences")  # all that changes after warm-up
 
 
@@ -30,20 +34,11 @@ def start(scale: Array) -> Memory:
         "scale": scale,
         "step_size": zero + 0.7,
         "tuned": zero,
+        "boldness": zero + 1,
         "updates": none,
         "acceptance": zero,
         "divergences": none,
     }
-
-
-def push(scale: Array, z: Array) -> Array:
-    """A displacement in x from one in whitened coordinates."""
-    return scale * z if scale.ndim == 1 else jnp.sum(scale * z, axis=1)
-
-
-def pull(scale: Array, gradient: Array) -> Array:
-    """A gradient in whitened coordinates from one in x."""
-    return scale * gradient if scale.ndim == 1 else jnp.sum(scale * gradient[:, None], axis=0)
 
 
 def jittered_step_size(memory: Memory, uniform: Array, spread: float) -> Array:
@@ -55,37 +50,74 @@ def gain(memory: Memory) -> Array:
     return 1 / (1 + memory["tuned"] / 30)
 
 
-def tune(memory: Memory, acceptance: Array, jump: Array, fall: Array, may_grow: Array) -> Memory:
-    """Learn from one trajectory. Without `may_grow` the scale only shrinks."""
+def tune(memory: Memory, acceptance: Array, diverged: Array, jump: Array, fall: Array) -> Memory:
+    """Learn from one trajectory. A `fall` that is not finite says that it met a wall too soon."""
+    rate = gain(memory)
     # Near-certain acceptance says little about how much too small the step is: hurry at first.
-    surplus = acceptance - TARGET_ACCEPTANCE + gain(memory) * (acceptance > 0.99)
-    step_size = jnp.clip(memory["step_size"] * jnp.exp(gain(memory) * surplus), 1e-15, 1.6)
-    rescale = _rescale_diagonal if memory["scale"].ndim == 1 else _rescale_dense
-    scale = rescale(memory["scale"], jump, fall, memory["tuned"] + 1, may_grow)
-    return memory | {
-        "scale": jnp.where(jnp.all(jnp.isfinite(scale)), scale, memory["scale"]),
-        "step_size": step_size,
-        "tuned": memory["tuned"] + 1,
-    }
+    change = rate * (acceptance - TARGET_ACCEPTANCE + rate * (acceptance > 0.99))
+    # Divergences mean bias, so they weigh more than rejections.
+    change = jnp.maximum(change - DIVERGENCE_PENALTY * rate * diverged, -1)
+    step_size = jnp.clip(memory["step_size"] * jnp.exp(change), 1e-15, 1.6)
+    count, at_wall = memory["tuned"] + 1, ~jnp.isfinite(jnp.sum(fall**2))
+    if memory["scale"].ndim == 1:
+        scale = _rescale_diagonal(memory["scale"], jump, fall, count)
+    else:
+        scale = _rescale_dense(memory["scale"], jump, fall, count, memory["boldness"])
+    boldness = jnp.where(at_wall, 0, jnp.minimum(1, 1.3 * memory["boldness"] + 1e-3))
+    return memory | {"scale": scale, "step_size": step_size, "tuned": count, "boldness": boldness}
 
 
-def _rescale_dense(scale: Array, u: Array, v: Array, count: Array, may_grow: Array) -> Array:
-    """Stretch along u and shrink along v. The two cancel on average when E[uu'] = E[vv']."""
+def _rescale_dense(scale: Array, u: Array, v: Array, count: Array, boldness: Array) -> Array:
+    """Stretch along u and shrink along v. The two cancel on average when u and v are alike."""
     rate = jnp.minimum(1, (3 * len(u) + 10) / count)
     u_norm, v_norm = jnp.linalg.norm(u), jnp.linalg.norm(v)
-    # One wild trajectory may do much early on, and little later.
-    limit = 10 * 100**rate
-    curvature = jnp.clip(v_norm / u_norm, jnp.where(may_grow, 1 / limit, 1), limit)
-    u, v = u / u_norm, jnp.where(v_norm > 0, v / v_norm, u / u_norm)
-    scale = scale + (jnp.sqrt(1 + rate / curvature) - 1) * jnp.outer(push(scale, u), u)
-    return scale + (1 / jnp.sqrt(1 + rate * curvature) - 1) * jnp.outer(push(scale, v), v)
+    curvature, at_wall = v_norm / u_norm, ~jnp.isfinite(v_norm)
+    # One wild trajectory may do much early on, and little later or among walls. Where the density
+    # is flat, the limits balance when a third of the trajectories end at a wall.
+    limit = 1 + 100 * rate**3 * boldness
+    stretch = jnp.where(at_wall, 0, jnp.minimum(1 / curvature, limit))
+    shrink = jnp.where(at_wall, 2 * limit, jnp.minimum(curvature, 10 + 1000 * rate**3))
+    u = u / u_norm
+    v = jnp.where(at_wall | (v_norm == 0), u, v / v_norm)
+    new = scale + (jnp.sqrt(1 + rate * stretch) - 1) * jnp.outer(push(scale, u), u)
+    new = new + (1 / jnp.sqrt(1 + rate * shrink) - 1) * jnp.outer(push(new, v), v)
+    return jnp.where(jnp.isfinite(u_norm) & (u_norm > 0), new, scale)
 
 
-def _rescale_diagonal(scale: Array, u: Array, v: Array, count: Array, may_grow: Array) -> Array:
+def _rescale_diagonal(scale: Array, u: Array, v: Array, count: Array) -> Array:
     """Move each scale towards where its jumps and its gradient's changes are equally large."""
     rate = jnp.minimum(1, 6 / count + 100 / count**1.5)
-    balance = jnp.nan_to_num((u**2 - v**2) / (u**2 + v**2))
-    return scale * jnp.exp(rate * jnp.minimum(balance, may_grow))
+    balance = jnp.where(jnp.isfinite(v**2), jnp.nan_to_num((u**2 - v**2) / (u**2 + v**2)), -1)
+    return scale * jnp.exp(rate * balance)
+
+
+def survey(log_density: LogDensity, x: Array, memory: Memory) -> Memory:
+    """Measure the curvature outright, on a few of the first warm-up updates of a large block.
+
+    A trajectory corrects one direction of a dense scale, which is too slow for many coordinates.
+    """
+    scale, size = memory["scale"], len(x)
+    if scale.ndim == 1 or size <= LEARNED_UNAIDED:
+        return memory
+    count = memory["tuned"].astype(jnp.int32)
+    due = (count & (count - 1) == 0) & (count <= LAST_SURVEY)
+
+    def probe(column: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Column -1 is no step at all, and finds the gradient at x.
+        scale, at_x = carry
+        direction = (jnp.arange(size) == column).astype(x.dtype)
+        height, gradient = jax.value_and_grad(log_density)(x + PROBE * push(scale, direction))
+        at_x = jnp.where(column < 0, gradient, at_x)
+        bend = pull(scale, at_x - gradient) / PROBE
+        steepness = jnp.linalg.norm(bend)
+        # Against a wall, the slope rather than the curvature sets the spread.
+        slope = jnp.sum(pull(scale, at_x) * direction)
+        least = jnp.where(steepness < 1e-4, jnp.clip(slope**2, 1e-4, 1), 1e-4)
+        new, _ = bfgs(scale, direction, bend * jnp.minimum(1, 1e6 / steepness), least)
+        return jnp.where(jnp.isfinite(height + steepness) & (steepness > 0), new, scale), at_x
+
+    scale, _ = lax.fori_loop(-1, jnp.where(due, size, -1), probe, (scale, jnp.zeros_like(x)))
+    return memory | {"scale": scale}
 
 
 def record(memory: Memory, acceptance: Array, diverged: Array) -> Memory:

@@ -6,6 +6,7 @@ feeds the same update. That makes the columns conjugate, so a quadratic's curvat
 and the gradient is compiled in one place only.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gibbs_jax.steps.hamiltonian_tuning import LogDensity, pull, push
+LogDensity = Callable[[Array], Array]
 
 PROBE = 0.1  # in standard deviations
 NEGLIGIBLE_LOG_MASS = 15.0
@@ -104,7 +105,7 @@ def _climb(log_density: LogDensity, x: Array, limit: Array) -> tuple[Array, Arra
         direction, bend = jump / length, fall / length
         # Against a wall, the slope rather than the curvature sets the spread.
         least = jnp.where(probing, jnp.clip(jnp.sum(slope * direction) ** 2, 1e-4, 1), 0.01)
-        scale, curvature = _bfgs(search.scale, direction, bend, least)
+        scale, curvature = bfgs(search.scale, direction, bend, least)
         learn = jnp.where(probing, valid & jnp.any(fall != 0), better) & jnp.isfinite(curvature)
         scale = jnp.where(learn, scale, search.scale)
         gradient = jnp.where(better, gradient, search.gradient)
@@ -137,7 +138,7 @@ def _climb(log_density: LogDensity, x: Array, limit: Array) -> tuple[Array, Arra
     return search.x, search.height, search.scale
 
 
-def _bfgs(scale: Array, direction: Array, bend: Array, least: Array) -> tuple[Array, Array]:
+def bfgs(scale: Array, direction: Array, bend: Array, least: Array | float) -> tuple[Array, Array]:
     """The BFGS update in product form, and the curvature that it used.
 
     `bend` is the fall of the whitened gradient per unit step along the unit vector `direction`.
@@ -147,3 +148,16 @@ def _bfgs(scale: Array, direction: Array, bend: Array, least: Array) -> tuple[Ar
     curvature = jnp.maximum(jnp.where(along > 1e-6 * size, along, size), least)
     row = direction * (lax.rsqrt(curvature) - 1) - (bend - along * direction) / curvature
     return scale + jnp.outer(push(scale, direction), row), curvature
+
+
+def push(scale: Array, z: Array) -> Array:
+    """A displacement in x from one in whitened coordinates. A vector `scale` is a diagonal.
+
+    Sums of products compile several times faster than small matrix products.
+    """
+    return scale * z if scale.ndim == 1 else jnp.sum(scale * z, axis=1)
+
+
+def pull(scale: Array, gradient: Array) -> Array:
+    """A gradient in whitened coordinates from one in x."""
+    return scale * gradient if scale.ndim == 1 else jnp.sum(scale * gradient[:, None], axis=0)

@@ -7,7 +7,8 @@ from jax import Array
 
 from gibbs_jax import random
 from gibbs_jax.steps import hamiltonian_tuning as tuning
-from gibbs_jax.steps.hamiltonian_tuning import LogDensity, Memory, report
+from gibbs_jax.steps.hamiltonian_tuning import Memory, report
+from gibbs_jax.steps.modes import LogDensity, push
 
 __all__ = ["report", "start", "update"]
 
@@ -27,11 +28,12 @@ def update(
     """Build one tree, in whitened coordinates with their origin at `x`."""
     from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
+    memory = tuning.survey(log_density, x, memory) if tune else memory
     # NumPyro's tree keeps its sums in the default float type, whatever the position's.
     wide = jnp.result_type(float)
 
     def position(z: Array) -> Array:
-        return x + tuning.push(memory["scale"], z.astype(x.dtype))
+        return x + push(memory["scale"], z.astype(x.dtype))
 
     def potential(z: Array) -> Array:
         return -log_density(position(z)).astype(wide)
@@ -52,22 +54,26 @@ def update(
     uniform = jnp.exp(-jnp.sum(noise[-2:] ** 2) / 2)
     # Deep trees are wasted while the metric is still wrong.
     depth = jnp.minimum(5 + memory["tuned"] // 20, MAX_TREE_DEPTH) if tune else MAX_TREE_DEPTH
+    first = begin(jnp.zeros(len(x), wide), noise[:-2])
+    step_size = tuning.jittered_step_size(memory, uniform, spread=0.0)
     tree = build_tree(
         leapfrog_marking_walls,
         euclidean_kinetic_energy,
-        begin(jnp.zeros(len(x), wide), noise[:-2]),
+        first,
         jnp.ones(len(x), wide),
-        tuning.jittered_step_size(memory, uniform, spread=0.0),
+        step_size,
         tree_key,
         max_delta_energy=tuning.DIVERGENT_ENERGY,
         max_tree_depth=(depth, MAX_TREE_DEPTH),
     )
     acceptance = (tree.sum_accept_probs / tree.num_proposals).astype(x.dtype)
-    jump = (tree.z_right - tree.z_left).astype(x.dtype)
-    fall = (tree.z_right_grad - tree.z_left_grad).astype(x.dtype)
-    if tune:
-        # Between walls a flat density would stretch the scale without end.
-        may_grow = jnp.sum(jump**2) > 0.01
-        return position(tree.z_proposal), tuning.tune(memory, acceptance, jump, fall, may_grow)
-    diverged = tree.diverging & jnp.all(jnp.isfinite(fall))
-    return position(tree.z_proposal), tuning.record(memory, acceptance, diverged)
+    jump, fall = tree.z_right - tree.z_left, tree.z_right_grad - tree.z_left_grad
+    at_wall = ~jnp.all(jnp.isfinite(fall))
+    diverged = tree.diverging & ~at_wall
+    if not tune:
+        return position(tree.z_proposal), tuning.record(memory, acceptance, diverged)
+    # A long enough trajectory always finds the wall, so only an early meeting counts.
+    late = at_wall & (tree.num_proposals * step_size > 1)
+    jump = jnp.where(late, tree.z_proposal, jump).astype(x.dtype)
+    fall = jnp.where(late, tree.z_proposal_grad - first.z_grad, fall).astype(x.dtype)
+    return position(tree.z_proposal), tuning.tune(memory, acceptance, diverged, jump, fall)
