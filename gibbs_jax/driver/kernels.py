@@ -67,12 +67,12 @@ def _compile(chain: Chain, thinning: int, layout: Layout, compiler: Compiler) ->
         same = jax.tree.structure(chain.warmup) == jax.tree.structure(chain.sampling)
         warmup = sampling if same else _compile_phase(chain.warmup, None, 1, layout, compiler)
 
-    code = chain.start.code
+    seed, init = chain.seed.code, chain.init.code
     start = compiler.submit(
-        partial(_start, code, layout),
-        _like(code.parameters),
-        _like(code.inputs[0]),
-        _like(code.inputs[1], layout.axes),
+        partial(_start, seed, init, layout),
+        _like((seed.parameters, init.parameters)),
+        _like(seed.inputs[0]),
+        _like(seed.inputs[1], layout.axes),
     )
     codes = [p.code for p in jax.tree.leaves(chain, lambda part: isinstance(part, Program))]
     nodes = graph.ancestors([code.outputs for code in codes])
@@ -112,8 +112,12 @@ def _compile_phase(
     return PhaseKernels(loop, enter, advance, finish)
 
 
-def _start(code: Code, layout: Layout, data: Any, key: Any, numbers: jax.Array) -> Any:
-    return layout.each(partial(Program(code, data), key))(numbers)
+def _start(seed: Code, init: Code, layout: Layout, data: Any, key: Any, numbers: jax.Array) -> Any:
+    def one_chain(number: jax.Array) -> Any:
+        chain_key, start_key = Program(seed, data[0])(key, number)
+        return chain_key, Program(init, data[1])(start_key)
+
+    return layout.each(one_chain)(numbers)
 
 
 def _enter(loop: Loop, prepare: Code, prepare_data: Any, data: Any, state: Any) -> Any:

@@ -18,8 +18,8 @@ from gibbs_jax.engine.staging import (
     working_bytes,
 )
 
-# Bytes for a block of noise, and for the buffers of draws. On a CPU both stay near the L2 cache.
-_CPU_BYTES = 2**19, 2**21
+# Bytes for a block of noise (on a CPU, within the L2 cache), and for the buffers of draws.
+_CPU_BYTES = 2**19, 2**22
 _ACCELERATOR_BYTES = 2**26, 2**28
 
 _MANY_CHAINS, _MAX_GROUP, _SMALL_SWEEP_BYTES = 64, 64, 2048

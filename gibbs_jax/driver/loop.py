@@ -17,7 +17,7 @@ from gibbs_jax.engine.state import is_float, named_leaves, nbytes
 from gibbs_jax.engine.step import Key, State, is_bookkeeping
 from gibbs_jax.random import fold_in
 
-_MAX_ROWS = 2**16
+_MAX_ROWS = 2**18
 
 
 class Loop:
@@ -30,7 +30,7 @@ class Loop:
     def __init__(self, step: Code, keep: Code | None, thinning: int, layout: Layout) -> None:
         self.layout, self.thinning = layout, thinning
         self.stages = Stages(step, layout.block_bytes, layout.max_block)
-        self.recording = keep and Recording(keep, self.stages.moves, layout.block_bytes)
+        self.recording = Recording(keep, self.stages.moves, layout.block_bytes) if keep else None
         row_bytes = nbytes(self.recording.arrays) if self.recording else 0
         self.rows = power_of_two(layout.buffer_bytes // max(row_bytes, 1), 1, _MAX_ROWS)
 
@@ -41,8 +41,9 @@ class Loop:
             if is_float(node) and not is_bookkeeping(name) and self.stages.moves[position]
         }
         # The host looks for NaN in what is recorded at every sweep; the loop watches the rest.
-        seen = self.recording.entries.values() if self.recording and thinning == 1 else ()
-        self._watched = [position for position in self.sites if position not in seen]
+        seen = self.recording.entries if self.recording and thinning == 1 else {}
+        self.unwatched = [record for record, position in seen.items() if position in self.sites]
+        self._watched = [position for position in self.sites if position not in seen.values()]
 
     def enter(
         self, prepare: Program, data: Sequence[Any], state: State

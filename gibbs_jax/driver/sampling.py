@@ -18,9 +18,9 @@ from gibbs_jax.driver.kernels import kernels_for
 from gibbs_jax.driver.layout import available_cores, default_platform
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.engine import Sampler, Sweep, graph
-from gibbs_jax.engine.chains import start_from_key
 from gibbs_jax.engine.folding import fold
-from gibbs_jax.engine.state import named_leaves, with_keys, without_keys
+from gibbs_jax.engine.program import Program
+from gibbs_jax.engine.state import is_key, named_leaves, with_keys, without_keys
 from gibbs_jax.engine.step import Key, State, Step, as_pytree, report
 from gibbs_jax.engine.tracing import Chain, Tracer, check_counts, check_length, checked_key
 from gibbs_jax.fit import Fit, Seconds
@@ -74,7 +74,7 @@ def sample(
         pool = stack.enter_context(_threads(cores))
         kernels = kernels_for(chain, num_chains, thinning, default_platform(), cores, pool)
         runner = Runner(chain, kernels, num_chains, pool, cores)
-        if kernels.uses_lapack and runner.is_parallel:
+        if kernels.uses_lapack and runner.workers > 1:
             stack.enter_context(_blas_threads().limit(limits=1, user_api="blas"))
         runner.start(key)
         _check_starts(sampler, chain, runner, num_chains)
@@ -83,13 +83,11 @@ def sample(
         interrupted = False
         try:
             with _progress(num_warmup + num_samples * thinning, progress) as show:
-                if num_warmup:
-                    show("Warming up", runner.rounds(True, num_warmup, {}))
+                show("Warming up", runner.warm_up(num_warmup))
                 warmed = time.perf_counter()
-                is_new = chain.warmup is not chain.sampling
-                show("Sampling", runner.rounds(False, num_samples * thinning, draws, is_new))
+                show("Sampling", runner.sample(num_samples * thinning, draws))
         except NaNError as error:
-            raise with_cause(error, sampler.sweep, chain.start.code.outputs[0].aval) from None
+            raise with_cause(error, sampler.sweep, chain.seed.code.outputs[0].aval) from None
         except KeyboardInterrupt:
             kept = (runner.position.iteration - num_warmup) // thinning
             if kept < 1:
@@ -148,24 +146,26 @@ def _names(keep: Sequence[str] | str | None) -> tuple[str, ...] | None:
 def _trace(key: Any, sampler: Sampler, warms_up: bool, names: tuple[str, ...] | None) -> Chain:
     # A derived sampler has checked its data against the model, which knows what may be missing.
     tracer = Tracer(inspect=check_data if type(sampler) is Sampler else None)
-    chain = tracer.chain(
-        key,
-        Partial(start_from_key, as_pytree(sampler.init)),
-        sampler.warmup if warms_up else None,
-        sampler.sweep,
-        Partial(_named_values, as_pytree(sampler.select(names))),
-    )
+    values = sampler.select(names)
+    if not (isinstance(values, Program) and _is_flat(values.code.outputs)):
+        values = Partial(_named_values, as_pytree(values))
+    warmup = sampler.warmup if warms_up else None
+    chain = tracer.chain(key, sampler.init, warmup, sampler.sweep, values)
     if not chain.keep.code.outputs:
         raise ValueError("There is nothing to store. Name at least one site in `keep`.")
     return chain
 
 
 def _check_starts(sampler: Sampler, chain: Chain, runner: Runner, num_chains: int) -> None:
-    code = chain.start.code
-    differ = any(node.variables & {*code.inputs} for node in jax.tree.leaves(code.outputs[1]))
+    code = chain.init.code
+    differ = any(node.variables & {*code.inputs} for node in jax.tree.leaves(code.outputs))
     leaves, tree = jax.tree.flatten(runner.stacked(lambda group: group.state))
     for number in range(num_chains if differ else 1):
         sampler.check_start(tree.unflatten(leaf[number, ...] for leaf in leaves))
+
+
+def _is_flat(outputs: Any) -> bool:
+    return named_leaves(outputs) == outputs and not any(map(is_key, outputs.values()))
 
 
 def _named_values(values: Callable[[State], Any], state: State) -> dict[str, jax.Array]:

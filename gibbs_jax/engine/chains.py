@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from gibbs_jax.engine.sampler import as_function_of_key
 from gibbs_jax.engine.staging import Stages
-from gibbs_jax.engine.step import Key, State, Step, as_pytree, tuning, without_bookkeeping
+from gibbs_jax.engine.step import Key, State, Step, tuning, without_bookkeeping
 from gibbs_jax.engine.tracing import (
     Chain,
     Phase,
@@ -70,13 +70,11 @@ def run(
     check_length(earlier + int(num_warmup) + int(num_samples) * int(thinning))
     key = checked_key(key)
 
-    continues = isinstance(start, jax.core.Tracer) or earlier > 0
-    if continues and _has_chain_axis(init, num_chains):
-        begin = Partial(_own_state, init)
-    else:
-        begin = Partial(start_from_key, as_pytree(as_function_of_key(init)))
+    is_later = isinstance(start, jax.core.Tracer) or earlier > 0
+    continues = is_later and _has_chain_axis(init, num_chains)
+    begin = Partial(_own_state, init) if continues else as_function_of_key(init)
     warmup = None if not num_warmup else tuning(sweep) if warmup is None else warmup
-    parts = (key, begin, warmup, sweep, without_bookkeeping if keep is None else keep)
+    parts = (key, begin, warmup, sweep, without_bookkeeping if keep is None else keep, continues)
 
     chain = Tracer().chain(*parts)
     if axes := varying_axes((key, chain, start)):
@@ -84,11 +82,7 @@ def run(
     return _run(key, chain, start, num_samples, num_warmup, num_chains, thinning)
 
 
-def start_from_key(init: Callable[[Key], State], key: Key, chain: jax.Array) -> State:
-    return init(key)
-
-
-def _own_state(states: State, key: Key, chain: jax.Array) -> State:
+def _own_state(states: State, chain: jax.Array) -> State:
     return jax.tree.map(lambda leaf: leaf[chain], states)
 
 
@@ -108,7 +102,8 @@ def _run(
     thinning: int,
 ) -> tuple[Any, State]:
     def one_chain(number: jax.Array) -> tuple[Any, State]:
-        chain_key, state = chain.start(key, number)
+        chain_key, seed = chain.seed(key, number)
+        state = chain.init(seed)
         first = jnp.asarray(start, np.int32)
         if chain.warmup is not None:
             state, advance = _enter(chain.warmup, chain_key, state)

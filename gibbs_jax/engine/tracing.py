@@ -32,9 +32,10 @@ class Phase(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """`start(key, chain) -> (chain_key, state)`, the two phases, and `keep(state)`."""
+    """`seed(key, number) -> (chain_key, seed)`, `init(seed)`, the phases, and `keep(state)`."""
 
-    start: Program
+    seed: Program
+    init: Program
     warmup: Phase | None
     sampling: Phase
     keep: Program
@@ -99,45 +100,56 @@ class Tracer:
     def chain(
         self,
         key: Any,
-        init: Callable[[Key, jax.Array], State],
+        init: Callable[[Any], State],
         warmup: Step | None,
         sweep: Step,
         keep: Callable[[State], Any],
+        by_number: bool = False,
     ) -> Chain:
-        """`init` takes the chain's number as well as its key."""
-        start = self.program(self._start, init, key, _INDEX)
-        chain_key, state = start.code.outputs
+        """`init` takes a key or, with `by_number`, the chain's number."""
+        seeding = self._program(self._seed, by_number, key, _INDEX)
+        chain_key, seed = seeding.code.outputs
+        start = self._program(self._apply, init, seed)
+        state = start.code.outputs
+        if not jax.tree.leaves(state):
+            raise ValueError("The state is empty. Give `init` a starting value for each site.")
+
         tuning = None
         if warmup is not None and not _same(warmup, sweep):
             owner = preparer(warmup, sweep)
             tuning = self._phase("The warm-up step", owner, warmup, chain_key, state)
             state = tuning.prepare.code.outputs
         sampling = self._phase("The sweep", sweep, sweep, chain_key, state)
-        kept = self.program(_keep, keep, sampling.prepare.code.outputs)
-        return Chain(
-            start, sampling if warmup is not None and not tuning else tuning, sampling, kept
-        )
+        if warmup is not None and tuning is None:
+            tuning = sampling
+        kept = self._program(self._apply, keep, sampling.prepare.code.outputs)
+        return Chain(seeding, start, tuning, sampling, kept)
 
-    def program(
-        self, apply: Callable[..., Any], function: Any, *examples: Any, inspect: bool = False
+    def _phase(self, who: str, owner: Step, step: Step, key: Node, state: State) -> Phase:
+        hook = getattr(owner, "prepare", None)
+        if isinstance(hook, Program):
+            prepare = self._program(self._apply, hook, state)
+        else:  # A bound method is no pytree, so its step goes in whole.
+            prepare = self._program(self._prepare, owner, state)
+        apply, state = partial(self._step, who), prepare.code.outputs
+        return Phase(prepare, self._program(apply, looped(step), key, state, is_step=True))
+
+    def _program(
+        self, apply: Callable[..., Any], function: Any, *examples: Any, is_step: bool = False
     ) -> Program:
-        """Trace `apply(function, *arguments)` on arguments like `examples`."""
+        """Trace `apply(function, *arguments)` on arguments like `examples`, unless it is traced."""
+        if isinstance(function, Program) and not self._varying:
+            code = function.code
+            is_typed = not any(node.aval.weak_type for node in jax.tree.leaves(code.outputs))
+            keeps_form = not is_step or _types(code.outputs) == _types(examples[1])
+            if is_typed and keeps_form and _types(code.inputs) == _types(examples):
+                return Program(code, function.data)
         inputs = jax.tree.map(graph.variable, examples)
         effects: list[Node] = []
         outputs = graph.trace(apply, jax.tree.map(self._lift, function), *inputs, effects=effects)
-        if inspect and self._inspect:
+        if is_step and self._inspect:
             self._inspect(outputs)
         return Program.from_graph(inputs, outputs, effects)
-
-    def _phase(self, who: str, owner: Step, step: Step, key: Node, state: State) -> Phase:
-        prepare = self.program(self._prepare, owner, state)
-        state = prepare.code.outputs
-        step = looped(step)
-        if isinstance(step, Program) and _fits(step, key, state):
-            return Phase(prepare, step)
-        return Phase(
-            prepare, self.program(partial(self._step, who), step, key, state, inspect=True)
-        )
 
     def _lift(self, leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic) or not _is_numeric(leaf):
@@ -146,12 +158,12 @@ class Tracer:
             self._constants[id(leaf)] = graph.constant(leaf)
         return self._constants[id(leaf)]
 
-    def _start(self, init: Any, key: Any, chain: jax.Array) -> tuple[Key, State]:
-        start_key, chain_key = chain_keys(key, chain)
-        state = init(start_key, chain)
-        if not jax.tree.leaves(state):
-            raise ValueError("The state is empty. Give `init` a starting value for each site.")
-        return self._typed((chain_key, state))
+    def _seed(self, by_number: bool, key: Any, number: jax.Array) -> tuple[Key, Any]:
+        start_key, chain_key = chain_keys(key, number)
+        return self._typed((chain_key, number if by_number else start_key))
+
+    def _apply(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        return self._typed(function(argument))
 
     def _prepare(self, step: Step, state: State) -> State:
         hook = getattr(step, "prepare", None)
@@ -177,10 +189,6 @@ def varying_axes(tree: Any) -> frozenset:
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in tracers))
 
 
-def _keep(keep: Callable[[State], Any], state: State) -> Any:
-    return strongly_typed(keep(state))
-
-
 def _is_numeric(array: Any) -> bool:
     return is_key(array) or array.dtype.kind not in "OSUMm"
 
@@ -190,11 +198,5 @@ def _same(first: Step, second: Step) -> bool:
     return tree == other_tree and all(a is b for a, b in zip(leaves, other_leaves, strict=True))
 
 
-def _fits(step: Program, key: Node, state: State) -> bool:
-    """Whether a step that is a program already can be used without tracing it again."""
-
-    def types(tree: Any) -> Any:
-        return jax.tree.structure(tree), [node.aval for node in jax.tree.leaves(tree)]
-
-    code = step.code
-    return types(code.inputs) == types((key, state)) and types(code.outputs) == types(state)
+def _types(nodes: Any) -> Any:
+    return jax.tree.structure(nodes), [node.aval for node in jax.tree.leaves(nodes)]

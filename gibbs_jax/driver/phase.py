@@ -1,0 +1,141 @@
+"""Calling one phase's compiled programs for a group of chains, and storing what they draw."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, NoReturn
+
+import jax
+import numpy as np
+
+from gibbs_jax.driver.failure import nan_error
+from gibbs_jax.driver.kernels import PhaseKernels
+from gibbs_jax.driver.loop import Loop
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.program import Program
+from gibbs_jax.engine.state import is_float, is_key, with_keys
+from gibbs_jax.engine.step import Key, State
+from gibbs_jax.engine.tracing import Phase
+
+
+class Group(NamedTuple):
+    """Where the chains numbered from `first` stand."""
+
+    first: int
+    key: Key
+    state: State
+    invariants: Sequence[jax.Array] = ()
+
+
+@dataclass
+class _Buffers:
+    """Room on the device for draws. Each call consumes the arrays and reuses their memory."""
+
+    records: list[jax.Array]
+    finished: list[jax.Array]
+
+
+class PhaseRun:
+    """A phase that begins at iteration `origin`, and fills `draws` if there are any."""
+
+    def __init__(
+        self,
+        phase: Phase,
+        keep: Program,
+        kernels: PhaseKernels,
+        origin: int,
+        draws: dict[str, np.ndarray],
+        stopped: threading.Event,
+    ) -> None:
+        self.loop, self._kernels = kernels.loop, kernels
+        self._origin, self._draws, self._stopped = origin, draws, stopped
+        self._prepare_data = phase.prepare.data
+        self._data = jax.device_put((phase.step.data, keep.data if self.loop.recording else []))
+        self.not_finite: set[str] = set()
+
+    def enter(self, group: Group) -> Group:
+        if self._kernels.enter is None:
+            return group._replace(invariants=[])
+        entered = self._kernels.enter.result()(self._prepare_data, self._data[0], group.state)
+        return Group(group.first, group.key, *jax.block_until_ready(entered))
+
+    def advance(self, low: int, high: int, group: Group) -> Group:
+        """Take a group from iteration `low` to `high`, one fill of the buffers at a time."""
+        loop, spare = self.loop, _spare_buffers(self.loop) if self.loop.recording else []
+        try:
+            buffers = spare.pop()
+        except IndexError:
+            buffers = _new_buffers(loop)
+        capacity = loop.rows * loop.thinning
+        while low < high and not self._stopped.is_set():
+            top = low - (low - self._origin) % capacity
+            end = min(high, top + capacity)
+            state, broken = self._sweeps(group, buffers, low, end, top)
+            if broken:
+                self._raise_nan(group, buffers, low, end, top)
+            group = group._replace(state=state)
+            rows = (low - top) // loop.thinning, (end - top) // loop.thinning
+            if self._draws and rows[0] < rows[1]:
+                self._store(group, buffers, *rows, (top - self._origin) // loop.thinning)
+            low = end
+        spare.append(buffers)
+        return group
+
+    def _sweeps(
+        self, group: Group, buffers: _Buffers, low: int, end: int, top: int
+    ) -> tuple[State, bool]:
+        """The state at iteration `end`, and whether a site was NaN on the way."""
+        span = map(np.int32, (low, end, top))
+        state, buffers.records, flag = self._kernels.advance.result()(
+            self._data, group.invariants, group.key, group.state, buffers.records, *span
+        )
+        rows = (np.asarray(buffers.records[i])[low - top : end - top] for i in self.loop.unwatched)
+        return state, bool(np.asarray(flag)) or any(np.isnan(x.min(initial=0)) for x in rows)
+
+    def _store(self, group: Group, buffers: _Buffers, low: int, high: int, offset: int) -> None:
+        recording, size = self.loop.recording, self.loop.layout.group
+        assert recording is not None
+        if self._kernels.finish is not None:
+            span = map(np.int32, (low, high))
+            buffers.finished = self._kernels.finish.result()(
+                self._data[1], group.state, buffers.records, buffers.finished, *span
+            )
+        arrays = buffers.records + buffers.finished
+        place = slice(group.first, group.first + size), slice(offset + low, offset + high)
+        for name, index in recording.sites.items():
+            rows, target = np.asarray(arrays[index])[low:high], self._draws[name][place]
+            if is_float(rows) and not np.isfinite(rows).all():
+                self.not_finite.add(name)
+            target[...] = rows if size == 1 else rows.swapaxes(0, 1)[: len(target)]
+
+    def _raise_nan(self, group: Group, buffers: _Buffers, low: int, end: int, top: int) -> NoReturn:
+        """Replay the sweeps to find the first that made a NaN, which the loop does not note."""
+        while end - low > 1:
+            middle = (low + end) // 2
+            state, broken = self._sweeps(group, buffers, low, middle, top)
+            if broken:
+                end = middle
+            else:
+                low, group = middle, group._replace(state=state)
+        state = self._sweeps(group, buffers, low, end, top)[0]
+        raise nan_error(self.loop, group.state, state, group.first, end, not self._draws)
+
+
+@lru_cache(maxsize=1)
+def _spare_buffers(loop: Loop) -> list[_Buffers]:
+    """The idle buffers of the latest loop. Fresh memory would cost more than a short run."""
+    return []
+
+
+def _new_buffers(loop: Loop) -> _Buffers:
+    def zeros(node: Node) -> jax.Array:
+        shape = (loop.rows, *loop.layout.axes, *node.shape)
+        if not is_key(node):
+            return jax.device_put(np.zeros(shape, node.dtype), may_alias=False)
+        raw = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, node.dtype))
+        return with_keys(jax.device_put(np.zeros(raw.shape, raw.dtype), may_alias=False), node)
+
+    if loop.recording is None:
+        return _Buffers([], [])
+    return _Buffers([*map(zeros, loop.recording.records)], [*map(zeros, loop.recording.finished)])
