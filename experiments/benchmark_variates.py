@@ -70,7 +70,7 @@ def in_blocks(draw, keys, *parameters):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="time only rows that start with one of these")
-    parser.add_argument("--size", type=int, default=80 * BLOCK)
+    parser.add_argument("--size", type=int, default=400 * BLOCK)
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--no-jax", action="store_true", help="leave out jax.random")
     options = parser.parse_args()

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise, float_dtype, result_shape
+from gibbs_jax.random._fusion import stored
 from gibbs_jax.random._quantile import upper_quantile
 from gibbs_jax.random._threefry import Source, source_of
 
@@ -18,14 +19,19 @@ Words = tuple[Array, Array]
 
 def to_uniform(words: Words, dtype: DTypeLike) -> Array:
     """A uniform strictly inside (0, 1). All 64 bits count near 0, where tails are made."""
-    high, low = (word.astype(dtype) for word in words)
-    return lax.min(high * 2.0**-32 + (low + 0.5) * 2.0**-64, 1 - np.finfo(dtype).epsneg)
+    return stored(lax.min(_fraction(*words, dtype), 1 - np.finfo(dtype).epsneg))
 
 
 def to_tail(words: Words, dtype: DTypeLike) -> tuple[Array, Array]:
     """A uniform in (0, 1/2) and a fair coin, so that both tails get the same fine resolution."""
     high, low = words
-    return to_uniform((high & np.uint32(2**31 - 1), low), dtype), high >= np.uint32(2**31)
+    tail = _fraction(high & np.uint32(2**31 - 1), low, dtype)
+    signed = stored(jnp.where(high >= np.uint32(2**31), tail, -tail))
+    return jnp.abs(signed), signed > 0
+
+
+def _fraction(high: Array, low: Array, dtype: DTypeLike) -> Array:
+    return high.astype(dtype) * 2.0**-32 + (low.astype(dtype) + 0.5) * 2.0**-64
 
 
 def to_normal(words: Words, dtype: DTypeLike) -> Array:

@@ -17,6 +17,7 @@ from gibbs_jax.random._arguments import (
     result_shape,
 )
 from gibbs_jax.random._elementary import Words, to_normal, to_uniform
+from gibbs_jax.random._fusion import stored
 from gibbs_jax.random._rejection import REJECTED, rejection_sample
 from gibbs_jax.random._threefry import Source, source_of
 
@@ -103,11 +104,13 @@ def _marsaglia_tsang(position: Words, test: Words, a: Array, log: bool) -> Array
     """Propose d (1 + w)**3 for a normal w, at shape a + 1, where over 95% are accepted."""
     z, log_u = to_normal(position, a.dtype), jnp.log(to_uniform(test, a.dtype))
     d = a + 2 / 3
-    w = z * lax.rsqrt(d) / 3
-    log_root = jnp.log1p(w)
+    w = z * (lax.rsqrt(d) / 3)
     # The usual z**2 / 2 + d (1 - v + log v), with the terms of size d cancelled by hand.
-    log_ratio = d * (3 * (log_root - w + w * w * (0.5 - w / 3)))
+    log_ratio = stored(d * (3 * (jnp.log1p(w) - w + w * w * (0.5 - w / 3))))
     # Gamma(a) = Gamma(a + 1) u**(1 / a), and on acceptance u / ratio is a fresh uniform.
-    log_shrink = (log_u - log_ratio) / a
-    x = jnp.log(d) + 3 * log_root + log_shrink if log else d * (1 + w) ** 3 * jnp.exp(log_shrink)
-    return jnp.where(positive(a), jnp.where(log_u < log_ratio, x, REJECTED), np.nan)
+    log_fresh = stored(log_u - log_ratio)
+    if log:
+        x = jnp.log(d) + 3 * jnp.log1p(w) + log_fresh / a
+    else:
+        x = d * (1 + w) ** 3 * jnp.exp(log_fresh / a)
+    return jnp.where(positive(a), jnp.where(log_fresh < 0, x, REJECTED), np.nan)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gibbs_jax.random._fusion import stored
+
 # The published coefficients of each range's numerator and denominator, highest power first.
 # fmt: off
 _CENTRE = (
@@ -35,14 +37,14 @@ _FAR_TAIL = (
 def upper_quantile(p: Array) -> Array:
     """The z that a standard normal exceeds with probability `p`, for 0 < p < 1."""
     offset = 0.5 - p
-    depth = jnp.sqrt(-jnp.log(jnp.minimum(p, 1 - p)))
+    depth = stored(jnp.sqrt(-jnp.log(jnp.minimum(p, 1 - p))))
     central, near = jnp.abs(offset) <= 0.425, depth <= 5
     x = jnp.where(central, 0.180625 - offset * offset, jnp.where(near, depth - 1.6, depth - 5))
     numerator, denominator = (
         jnp.where(central, _horner(centre, x), jnp.where(near, _horner(tail, x), _horner(far, x)))
         for centre, tail, far in zip(_CENTRE, _TAIL, _FAR_TAIL, strict=True)
     )
-    return jnp.where(central, offset, jnp.sign(offset)) * numerator / denominator
+    return stored(jnp.where(central, offset, jnp.sign(offset)) * numerator / denominator)
 
 
 def _horner(coefficients: tuple[float, ...], x: Array) -> Array:

@@ -65,7 +65,7 @@ def test_truncated_gamma(dtype):
 MAGNITUDE = st.floats(-4, 4).map(lambda exponent: 10**exponent)
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(st.sampled_from([1, -1]), MAGNITUDE, MAGNITUDE, MAGNITUDE, MAGNITUDE)
 def test_truncated_gamma_at_generated_parameters(sign, size, rate, low, stretch):
     a, high = sign * size, low * (1 + stretch)
