@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from gibbs_jax.checks.compiling import quick_jit
-from gibbs_jax.checks.density import Coordinates, Data, JointDensity, Model, Values
+from gibbs_jax.checks.coordinates import Coordinates
+from gibbs_jax.checks.density import Data, JointDensity, Model, Values
 from gibbs_jax.checks.identities import Tally, scores
 from gibbs_jax.checks.keys import generator, new_keys
 from gibbs_jax.checks.report import Inconclusive, Report, quoted, sites_at_fault, weigh
@@ -109,7 +110,7 @@ class Trial:
 
     def _draw(self, keys: jax.Array, state: Values) -> Values:
         def once(key: jax.Array) -> Values:
-            before = prepare(self.step, dict(state))
+            before = prepare(self.step, self.joint.state(state))
             after = self.step(key, dict(before))
             return self.joint.pick(checked_update("The step", before, after, whole=False))
 
@@ -118,9 +119,11 @@ class Trial:
     def _flat(self, values: Values) -> jax.Array:
         return jax.numpy.concatenate([values[n].astype(float).ravel() for n in self.space.names])
 
-    def _locate(self, values: Values) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _locate(self, values: Values) -> tuple[jax.Array, jax.Array, jax.Array | float]:
         claimed = getattr(self.step, "log_density", None)
-        log_ratio = 0.0 if claimed is None else self.joint(values) - claimed(dict(values))
+        log_ratio = (
+            0.0 if claimed is None else self.joint(values) - claimed(self.joint.state(values))
+        )
         return self._flat(values), self.space.position(values), log_ratio
 
     def _evaluate(self, position: jax.Array, state: Values) -> tuple[jax.Array, ...]:
@@ -149,13 +152,14 @@ class Trial:
         return Batch(values, position, log_density, gradient, log_ratio)
 
     def report(self) -> Report:
-        pilots = [self.batch(*pair) for pair in zip(self.keys, self.states, strict=True)]
-        usable = [i for i, pilot in enumerate(pilots) if pilot is not None]
-        owned = np.zeros(len(self.space.site_of), bool)
-        for i in usable:
-            owned |= self._owned(self.keys[i], self.states[i], pilots[i])
-        worst_ratio = max((self._ratio_error(pilots[i]) for i in usable), default=0.0)
-        tallies = [t for i in usable if (t := self._tally(self.states[i], owned, pilots[i]))]
+        pilots = [
+            (keys, state, pilot)
+            for keys, state in zip(self.keys, self.states, strict=True)
+            if (pilot := self.batch(keys, state)) is not None
+        ]
+        owned = np.any([self._owned(*pilot) for pilot in pilots], axis=0)
+        worst_ratio = max((self._ratio_error(pilot) for _, _, pilot in pilots), default=0.0)
+        tallies = [t for _, state, pilot in pilots if (t := self._tally(state, owned, pilot))]
         if not tallies:
             raise Inconclusive(
                 f"{self.subject} gives values on the edge of the support, or too near it for "

@@ -201,12 +201,15 @@ def _z_scores(sides: list[np.ndarray]) -> np.ndarray:
     ours, theirs = (x.astype(float) for x in sides)
     # Pooling the variance, and lending one run's autocorrelation time to another that never saw
     # a rare event, keeps skewed statistics from raising false alarms.
-    variance = _pooled([ours, theirs]).var(axis=0)
+    pooled = _pooled([ours, theirs])
+    squares = (pooled - pooled.mean(axis=0)) ** 2
+    variance = np.where(squares.any(axis=0), squares.mean(axis=0), np.nan)
+    kurtosis = (squares**2).mean(axis=0) / variance**2
     sizes = np.array([[x[..., 0].size] for x in (ours, theirs)])
     times = sizes / np.array([ess_mean(ours), ess_mean(theirs)])
     ess = sizes / np.where(np.isnan(times), np.fmax(np.fmax(*times), 1), times)
-    error = np.sqrt(np.where(variance > 0, variance, np.nan) * (1 / ess).sum(axis=0))
+    error = np.sqrt(variance * (1 / ess).sum(axis=0))
     t = (ours.mean(axis=(0, 1)) - theirs.mean(axis=(0, 1))) / error
-    # The error is itself an estimate, worth about one degree of freedom in five effective draws.
-    tail = special.stdtr(ess.min(axis=0) / 5, -np.abs(t))
+    # The error is itself an estimate, and a poorer one the more it rests on rare draws.
+    tail = special.stdtr(2 + ess.min(axis=0) / (2 + kurtosis), -np.abs(t))
     return -np.sign(t) * special.ndtri(np.maximum(tail, 1e-300))

@@ -28,6 +28,7 @@ from gibbs_jax.checks.report import (
 )
 from gibbs_jax.checks.simulation import Simulator
 from gibbs_jax.checks.states import repeat
+from gibbs_jax.derive import derive
 from gibbs_jax.diagnostics.mixing import normal_scores
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.state import strongly_typed
@@ -89,8 +90,6 @@ def check_joint(
 
 def _sampler_for_data(joint: JointDensity, sampler: Any) -> Callable[[Values], Sampler]:
     if sampler is None:
-        from gibbs_jax.derive import derive
-
         sampler = derive(joint.original, joint.data)
     if hasattr(sampler, "with_data"):
         return sampler.with_data
@@ -145,7 +144,7 @@ def _judge(latent: Values, terms: Values, averages: Values, generative: np.ndarr
             "The observed data also serve as predictors or set a prior, so the model cannot be "
             "simulated. Pass those as arguments of their own, or use cross_check."
         )
-    log_density = sum(terms.values())
+    log_density = np.sum(list(terms.values()), axis=0)
     usable = np.isfinite(log_density[:, 0])
     if 1 - usable.mean() > MAX_OVERFLOW_SHARE:
         raise Inconclusive(

@@ -6,10 +6,11 @@ its reverse, so the change that it makes in any function is symmetric about zero
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
-from gibbs_jax.checks.density import Coordinates
+from gibbs_jax.checks.coordinates import Coordinates
 from gibbs_jax.checks.report import Scores, self_normalized
 
 # positions -> (log densities, gradients), for a batch
@@ -150,7 +151,7 @@ def scores(tallies: list[Tally]) -> Iterator[Scores]:
             by_state = [sums[key] for sums in group]
             for total, squares in [*by_state, np.sum(by_state, axis=0)]:
                 z = self_normalized(total, squares)
-                yield Scores(z, lambda i, key=key: tallies[0].label(*key, i))  # type: ignore[misc]
+                yield Scores(z, partial(tallies[0].label, *key))
 
 
 def _accumulate(sums: Sums, name: str, scope: str, *totals: np.ndarray) -> None:

@@ -15,4 +15,4 @@ def generator(key_or_seed: jax.Array | int) -> np.random.Generator:
 
 def new_keys(rng: np.random.Generator, *shape: int) -> jax.Array:
     words = rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")

@@ -11,7 +11,8 @@ from numpyro.infer.hmc import hmc
 
 from gibbs_jax import random
 from gibbs_jax.checks.compiling import quick_jit
-from gibbs_jax.checks.density import Coordinates, Data, JointDensity, Model, Values
+from gibbs_jax.checks.coordinates import Coordinates
+from gibbs_jax.checks.density import Data, JointDensity, Model, Values
 from gibbs_jax.checks.keys import generator, new_keys
 from gibbs_jax.checks.states import valid_states
 
@@ -49,11 +50,7 @@ def run_nuts(
         raise ValueError("NUTS needs num_samples, num_warmup and num_chains of 1 or more.")
     with jax.enable_x64(True):
         joint = JointDensity(model, data)
-        count = sum(
-            int(np.prod(u.shape) if u.missing is None else u.missing.sum())
-            for u in joint.unknowns.values()
-            if u.discrete
-        )
+        count = sum(int(np.prod(u.shape)) for u in joint.unknowns.values() if u.discrete)
         if count > MAX_DISCRETE_ELEMENTS:
             raise TooManyDiscreteElements(
                 f"NUTS cannot move discrete sites, and {count:,} discrete elements are more than "
@@ -125,7 +122,7 @@ def _metropolis_sweep(
     sign, length, threshold = random.uniform(key, (3, len(elements)))
     jumps = jnp.where(sign < 0.5, -1, 1) * jnp.floor((reach + 1.0) ** length)
 
-    def move(carry: tuple[jax.Array, jax.Array], offer: tuple[jax.Array, ...]) -> tuple[Any, None]:
+    def move(carry: tuple[jax.Array, jax.Array], offer: tuple[Any, ...]) -> tuple[Any, None]:
         (position, current), (element, jump, log_threshold) = carry, offer
         proposed = log_density(position.at[element].add(jump))
         accept = log_threshold < proposed - current

@@ -36,10 +36,10 @@ class Scores(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """The largest of `count` discrepancies, and the limit that chance explains."""
+    """The largest of `tested` discrepancies, and the limit that chance explains."""
 
     largest: tuple[Discrepancy, ...] = ()
-    count: int = 0
+    tested: int = 0
     limit: float = float("nan")
 
     @property
@@ -53,7 +53,7 @@ class Evidence(NamedTuple):
     def __str__(self) -> str:
         worst = self.largest[0]
         return (
-            f"The largest of {self.count:,} discrepancies is {self.max_z:.1f} Monte Carlo errors, "
+            f"The largest of {self.tested:,} discrepancies is {self.max_z:.1f} Monte Carlo errors, "
             f"in the {worst.statistic}; chance explains up to {self.limit:.1f}."
         )
 
@@ -69,11 +69,11 @@ def weigh(families: Iterable[Scores], false_alarm_rate: float) -> Evidence:
         found += [Discrepancy(*label(i), float(z[i])) for i in worst]
     if not count:
         raise Inconclusive("Nothing varied, so there was nothing to compare.")
+    limit = -NormalDist().inv_cdf(false_alarm_rate / (2 * count))
     largest: dict[str, Discrepancy] = {}
     for row in sorted(found, key=lambda row: -abs(row.z)):
         largest.setdefault(row.statistic, row)
-    limit = -NormalDist().inv_cdf(false_alarm_rate / (2 * count))
-    return Evidence(tuple(largest.values())[:ROWS_SHOWN], count, limit)
+    return Evidence(tuple(largest.values()), count, limit)
 
 
 def self_normalized(total: np.ndarray, squares: np.ndarray) -> np.ndarray:
@@ -109,7 +109,7 @@ class Report:
         return self.passed
 
     def _tables(self) -> list[Table]:
-        rows = [[row.statistic, f"{row.z:+.1f}"] for row in self.evidence.largest]
+        rows = [[row.statistic, f"{row.z:+.1f}"] for row in self.evidence.largest[:ROWS_SHOWN]]
         return [[["Largest discrepancies", "z"], *rows]] if rows else []
 
     def __repr__(self) -> str:

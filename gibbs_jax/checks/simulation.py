@@ -9,7 +9,6 @@ import numpyro
 from jax import lax
 from numpyro import distributions, handlers
 
-from gibbs_jax.checks.compiling import quick_jit
 from gibbs_jax.checks.density import JointDensity, Message, Values
 from gibbs_jax.checks.report import Inconclusive
 from gibbs_jax.engine.state import is_float
@@ -21,12 +20,12 @@ class Simulator:
     def __init__(self, joint: JointDensity) -> None:
         self.joint = joint
         self.dtypes: dict[str, Any] = {}
-        observed = quick_jit(self._observations)()
+        jax.eval_shape(self._inspect)
         self.argument_of = {
-            site: self._argument(site, np.asarray(value)) for site, value in observed.items()
+            site: self._argument(site, value) for site, value in joint.observed.items()
         }
 
-    def _observations(self) -> Values:
+    def _inspect(self) -> None:
         sites = self.joint.placeholder_run()
         for name, site in sites.items():
             if fault := _not_generative(site):
@@ -37,7 +36,6 @@ class Simulator:
             # Whole numbers stay so only for a discrete site; real data may be whole by chance.
             whole = site["fn"].support.is_discrete and not is_float(site["value"])
             self.dtypes[name] = jnp.result_type(site["value"]) if whole else float
-        return {name: site["value"] for name, site in sites.items() if site["is_observed"]}
 
     def _argument(self, site: str, value: np.ndarray) -> str:
         """The argument of the model that a site observes."""
@@ -88,8 +86,9 @@ class Simulator:
                 "The model needs the values of its observed data while it is traced, as NumPy "
                 "calls do, so it cannot run on simulated data. Use jax.numpy on them."
             ) from error
-        same = [jnp.allclose(*both, equal_nan=True) for both in jax.tree.leaves(twice)]
-        return *jax.tree.map(lambda both: both[0], twice), jnp.array(same).all()
+        same = [jnp.allclose(both[0], both[1], equal_nan=True) for both in jax.tree.leaves(twice)]
+        latent, simulated = jax.tree.map(lambda both: both[0], twice)
+        return latent, simulated, jnp.array(same).all()
 
 
 def _redraw(site: Message) -> jax.Array | None:

@@ -10,6 +10,7 @@ from gibbs_jax import random
 from gibbs_jax.checks.compiling import quick_jit
 from gibbs_jax.checks.density import JointDensity, Values
 from gibbs_jax.checks.keys import new_keys
+from gibbs_jax.derive import derive
 from gibbs_jax.engine.step import Key, State, Step
 
 
@@ -17,19 +18,18 @@ def valid_states(
     rng: np.random.Generator, joint: JointDensity, sweeps: Sequence[int]
 ) -> list[Values]:
     """The derived sampler's dispersed starts, each after the given number of sweeps."""
-    from gibbs_jax.derive import derive
-
     sampler = derive(joint.original, joint.data)
 
     @quick_jit
-    def state_after(start_key: Key, sweep_key: Key, count: jax.Array) -> Values:
-        state = sampler.init(start_key)
-        if any(sweeps):
-            state = repeat(sweep_key, sampler.warmup, state, count)
-        return joint.pick(sampler.values(state))
+    def run(start_key: Key, sweep_key: Key, count: jax.Array) -> tuple[State, Values]:
+        start = sampler.init(start_key)
+        state = repeat(sweep_key, sampler.warmup, start, count) if any(sweeps) else start
+        return start, joint.pick(sampler.values(state))
 
-    states = [state_after(new_keys(rng), new_keys(rng), count) for count in sweeps]
-    return jax.tree.map(np.asarray, states)
+    runs = jax.tree.map(np.asarray, [run(new_keys(rng), new_keys(rng), n) for n in sweeps])
+    for start, _ in runs:
+        sampler.check_start(start)
+    return [values for _, values in runs]
 
 
 def repeat(key: Key, step: Step, state: State, count: jax.Array | int) -> State:

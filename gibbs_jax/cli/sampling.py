@@ -46,7 +46,7 @@ def sample_command(options: Namespace) -> int:
     if fit.interrupted:
         raise KeyboardInterrupt
     if options.plots:
-        _write_plots(fit, options.plots)
+        _write_plots(fit, [site for block in sampler.plan for site in block.sites], options.plots)
     if not options.cross_check:
         return 0
 
@@ -57,10 +57,11 @@ def sample_command(options: Namespace) -> int:
     return EXIT_STATUS[report.verdict]
 
 
-def _write_plots(fit: "gj.Fit", folder: Path) -> None:
+def _write_plots(fit: "gj.Fit", updates: list[str], folder: Path) -> None:
     figures = {kind: fit.plot(kind) for kind in KINDS}
-    if fit.thinning == 1 and [x.ndim for x in fit.draws.values()] == [2, 2]:
-        figures["path"] = plot_path(fit.draws)
+    scalars = {site for site in updates if site in fit.draws and fit.draws[site].ndim == 2}
+    if fit.thinning == 1 and len(updates) == 2 and len(scalars) == 2:
+        figures["path"] = plot_path(fit.draws, updates)
     for name, figure in figures.items():
         figure.savefig(folder / f"{name}.png", dpi=DOTS_PER_INCH)
     print(f"Wrote {', '.join(f'{name}.png' for name in figures)} in {folder}", file=sys.stderr)

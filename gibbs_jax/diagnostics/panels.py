@@ -70,7 +70,7 @@ def autocorrelation(axes: "Axes", chains: np.ndarray) -> None:
     moved = covariance[:, :1] > 0
     correlation = np.divide(covariance, covariance[:, :1], np.ones_like(covariance), where=moved)
     faded = np.flatnonzero(correlation.mean(axis=0) < 0.05)
-    lags = min(chains.shape[1], max(30, 2 * faded[0]) if len(faded) else chains.shape[1])
+    lags = min(chains.shape[1], max(30, 2 * int(faded[0])) if len(faded) else chains.shape[1])
     shown = np.arange(0, lags, -(-lags // MAX_POINTS))
     axes.axhline(0, color="0.6", linewidth=0.8)
     axes.plot(shown, correlation[:, shown].T, linewidth=1)

@@ -87,7 +87,7 @@ class Summary:
             room = max((n for n in shares if np.minimum(sizes, n).sum() <= max_rows), default=1)
         rows: list[int] = []
         for end, size, site in zip(sizes.cumsum(), sizes, self.statistics.values(), strict=True):
-            chosen = list(range(min(size, room)))
+            chosen = list(range(min(int(size), room)))
             if size > room:
                 worst = int(np.nan_to_num(np.ravel(site["rhat"])).argmax())
                 chosen[-1] = max(chosen[-1], worst)

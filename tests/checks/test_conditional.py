@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 
-from gibbs_jax import random
+from gibbs_jax import derive, random
 from gibbs_jax.checks import check_conditional
 
 RNG = np.random.default_rng(0)
@@ -117,7 +117,7 @@ def gapped():
 
 def update_x(error):
     def step(key, state):
-        return {"x": state["x"].at[1].set(jnp.exp(error + random.normal(key)))}
+        return {**state, "x_missing": jnp.exp(error + random.normal(key, (1,)))}
 
     return step
 
@@ -131,7 +131,7 @@ CASES = {
     "precision": (precision_model, update_precision, 0.03, [{"precision": np.eye(2)}]),
     "z": (mixture, update_z, 0.1, [{"z": np.zeros(10, int)}]),
     "top": (bounded, update_top, 0.5, [{"top": 9.0}]),
-    "x": (gapped, update_x, 0.02, [{"x": np.ones(2)}]),
+    "x_missing": (gapped, update_x, 0.02, [{"x_missing": np.ones(1)}]),
 }
 
 
@@ -174,3 +174,16 @@ def test_steps_that_are_no_exact_draw_are_explained(site, value, verdict, reason
     report = quick_check(lambda key, state: {**state, site: value(random.normal(key), state)})
     assert report.verdict == verdict
     assert reason in report.reason
+
+
+def test_a_derived_step_passes_at_states_found_for_vague_priors():
+    def vague(y):
+        mu = numpyro.sample("mu", dist.ImproperUniform(dist.constraints.real, (), ()))
+        tau = numpyro.sample("tau", dist.Gamma(0.001, 0.001))
+        numpyro.sample("y", dist.Normal(mu, tau**-0.5), obs=y)
+
+    data = {"y": np.append(Y, np.nan)}
+    step = derive(vague, data).conditional("tau")
+    report = check_conditional(0, step, vague, data, num_draws=40_000)
+    assert report.passed, report
+    assert "ratio is 1" in report.reason
