@@ -132,7 +132,9 @@ class Coordinates:
     def at(self, vector: Array, env: Env) -> tuple[Env, Array]:
         """`env` with the block at `vector`, and the log Jacobian."""
         env, total = dict(env), jnp.zeros(())
-        for site, shape, ends in zip(self.sites, self.shapes, itertools.pairwise(self.ends), strict=True):
+        for site, shape, ends in zip(
+            self.sites, self.shapes, itertools.pairwise(self.ends), strict=True
+        ):
             entries, jacobian = constrain(site, vector[slice(*ends)].reshape(shape), env)
             env.update(entries)
             total += jnp.sum(jacobian)

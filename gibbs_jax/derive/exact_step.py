@@ -33,5 +33,7 @@ class ExactStep:
         return self._update.log_density(self._env(state))
 
     def _env(self, state: Mapping[str, Array]) -> Env:
-        values = ((site, jnp.asarray(state[site.name], site.variable.dtype)) for site in self._sites)
+        values = (
+            (site, jnp.asarray(state[site.name], site.variable.dtype)) for site in self._sites
+        )
         return {node: x for site, value in values for node, x in site.entries(value).items()}

@@ -27,7 +27,9 @@ class Plan(tuple[Block, ...]):
     def __str__(self) -> str:
         rows = [("Sites", "Method", "Reason"), *self._rows()]
         widths = [min(max(len(row[column]) for row in rows), 30) for column in (0, 1)]
-        widths.append(max(min(shutil.get_terminal_size((100, 0)).columns, 120) - sum(widths) - 4, 30))
+        widths.append(
+            max(min(shutil.get_terminal_size((100, 0)).columns, 120) - sum(widths) - 4, 30)
+        )
         lines = []
         for row in rows:
             cells = [textwrap.wrap(text, width) for text, width in zip(row, widths, strict=True)]

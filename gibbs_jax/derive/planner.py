@@ -43,7 +43,9 @@ def plan(model: Model, held: Collection[str], given: Collection[str], textbook: 
         terms, compressed = sufficient.compress(sites, terms)
         result.compressed += compressed
         exact, others = _by_conditionals(sites, terms)
-        closed = not textbook and not scalings and all(fixed.isdisjoint(t.log.variables) for t in terms)
+        closed = (
+            not textbook and not scalings and all(fixed.isdisjoint(t.log.variables) for t in terms)
+        )
         if closed and (fitted := _fitted(sites, terms, exact, others, given)):
             result.sweep.append(fitted)
             result.redraws += fitted.marginals
@@ -76,7 +78,9 @@ def conditional_of(site: Site, terms: Sequence[Term]) -> Conditional | None:
     return updates[0] if exact and isinstance(updates[0], Conditional) else None
 
 
-def _by_conditionals(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Update], list[Site]]:
+def _by_conditionals(
+    sites: Sequence[Site], terms: Sequence[Term]
+) -> tuple[list[Update], list[Site]]:
     """Updates that draw from conditionals in closed form, and the sites that have none."""
     labels: list[Update] = []
     scales: list[Update] = []
@@ -192,8 +196,10 @@ def _fallbacks(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update]:
         many = site.size > gaussian.SMALL_SITE or is_effect(site)
         if single and single.schedule.independent and (single.cheap or many):
             updates.append(single)
-        elif site.family == "MultivariateNormal" and site.shape[-1] >= MIN_ELLIPTICAL and (
-            elliptical := Elliptical.find(site, terms)
+        elif (
+            site.family == "MultivariateNormal"
+            and site.shape[-1] >= MIN_ELLIPTICAL
+            and (elliptical := Elliptical.find(site, terms))
         ):
             updates.append(elliptical)
         else:

@@ -70,7 +70,9 @@ class Starts:
     def __init__(self, model: Model, given: Mapping[Site, np.ndarray]) -> None:
         self.model, self.terms, self.given = model, model.terms, given
 
-    def candidate(self, key: Array, radius: Array | float, kept: list | None = None) -> list[list[Array]]:
+    def candidate(
+        self, key: Array, radius: Array | float, kept: list | None = None
+    ) -> list[list[Array]]:
         """Each site's entries. `kept` pairs earlier entries with which elements to draw again."""
         sites = self.model.sites
         sizes = [int(np.prod(free_shape(site))) for site in sites]
@@ -89,7 +91,9 @@ class Starts:
                 entries = _continuous(site, env, noise, radius, guesses.get(site.variable))
             if kept is not None:
                 old, redo = kept[position]
-                entries = {k: jnp.where(redo, x, y) for (k, x), y in zip(entries.items(), old, strict=True)}
+                entries = {
+                    k: jnp.where(redo, x, y) for (k, x), y in zip(entries.items(), old, strict=True)
+                }
             env.update(entries)
             found.append(list(entries.values()))
         return found
@@ -117,7 +121,9 @@ class Starts:
             total, bad = totals.sum(), ~jnp.isfinite(totals)
             floor = jnp.where((count == 0) & ~bad.any(), -1e3 - 100 * jnp.abs(total), floor)
             failure = jnp.where(bad.any(), jnp.argmax(bad) - 1, NO_FAILURE).astype(jnp.int32)
-            everything = (count == 0) | ((total < floor) & ~bad.any()) | (count % 100 == 99) & bad.any()
+            everything = (
+                (count == 0) | ((total < floor) & ~bad.any()) | (count % 100 == 99) & bad.any()
+            )
             redo = [self._offending(s, logs, env) | everything for s in self.model.sites]
             return count + 1, entries, redo, floor, failure
 
@@ -135,9 +141,13 @@ class Starts:
     def _offending(self, site: Site, logs: list[Array], env: Env) -> Array:
         found = jnp.zeros(site.shape, bool)
         own = touching(self.terms, site)
-        by_element = site.size > 1 and (site.kind == "integer" or site.bounds and site.kind == "real")
+        by_element = site.size > 1 and (
+            site.kind == "integer" or (site.bounds and site.kind == "real")
+        )
         nodes = [term.log for term in own]
-        for term, reach in zip(own, reaches(nodes, [site.variable]) if by_element else [None] * len(own), strict=True):
+        for term, reach in zip(
+            own, reaches(nodes, [site.variable]) if by_element else [None] * len(own), strict=True
+        ):
             bad = ~jnp.isfinite(logs[self.terms.index(term)])
             if reach is None:
                 found |= bad.any()
@@ -202,7 +212,9 @@ def _from_data(model: Model) -> dict[Node, Any]:
         for site in model.sites if source else ():
             if source and site.variable in source.variables and not site.bounds:
                 guesses[site.variable] = lambda noise, data=data: _spread_over(data, noise)
-        scale = _chosen_among(factor.parameters.get("scale")) or (source and factor.parameters.get("scale"))
+        scale = _chosen_among(factor.parameters.get("scale")) or (
+            source and factor.parameters.get("scale")
+        )
         if scale:
             base, exponent = algebra.as_power(scale) or (scale, algebra.Exponent(1))
             if base.op == "variable" and not exponent.factors:

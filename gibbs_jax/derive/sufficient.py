@@ -46,7 +46,12 @@ def _summary(term: Term, sites: dict[Node, Site], terms: Sequence[Term]) -> list
     scalar, weight = split_scalar(term.precision)
     used = [x for x in sites if x in term.residual.variables]
     size, rows = sum(x.size for x in used), term.log.size
-    if weight.variables or not used or len(used) < len(term.residual.variables) or rows < 2 * size + 2:
+    if (
+        weight.variables
+        or not used
+        or len(used) < len(term.residual.variables)
+        or rows < 2 * size + 2
+    ):
         return None
     if any(x.dtype.kind != "f" for x in used) or degrees([term.residual], used)[0].order > 1:
         return None
@@ -64,7 +69,9 @@ def _summary(term: Term, sites: dict[Node, Site], terms: Sequence[Term]) -> list
         return [Term.square(short, scalar, term.place), Term(scalar * (rest * -0.5), term.place)]
     if rows < 3 * size or not all(Quadratic.find([sites[x]], terms) for x in groups):
         return None
-    table = _kept(graph.trace(lambda *ids: _cross_table(residual, groups, ids, columns), *groups.values()))
+    table = _kept(
+        graph.trace(lambda *ids: _cross_table(residual, groups, ids, columns), *groups.values())
+    )
     parts = graph.trace(_sum_of_squares, table, list(groups), columns)
     return [Term(scalar * (part * -0.5), term.place) for part in parts]
 
@@ -110,7 +117,10 @@ def _cross_table(
 ) -> dict:
     """Sums by group and by pair of groups, taken about a rough fit so that they do not cancel."""
     design, left = _design(residual, columns)
-    slopes = [jax.jvp(_affine(residual, [x]), (jnp.zeros(x.size),), (jnp.ones(x.size),))[1] for x in groups]
+    slopes = [
+        jax.jvp(_affine(residual, [x]), (jnp.zeros(x.size),), (jnp.ones(x.size),))[1]
+        for x in groups
+    ]
     factors = [(jnp.maximum(i, 0), c, x.size) for i, c, x in zip(ids, slopes, groups, strict=True)]
     gram = times(design.T, design)
     fit = jnp.zeros(len(gram))
@@ -128,7 +138,11 @@ def _cross_table(
     pairs = []
     for (i, c, rows), (j, d, cols) in itertools.combinations(factors, 2):
         dense = rows * cols <= MAX_EMPTINESS * len(left)
-        pairs.append(segment_sum(c * d, i * cols + j, rows * cols).reshape(rows, cols) if dense else (c * d, i, j))
+        pairs.append(
+            segment_sum(c * d, i * cols + j, rows * cols).reshape(rows, cols)
+            if dense
+            else (c * d, i, j)
+        )
     return {
         "total": jnp.sum(left**2),
         "columns": (fit, times(design.T, left), gram),
@@ -151,5 +165,9 @@ def _sum_of_squares(table: dict, groups: Sequence[Array], columns: Sequence[Arra
         parts.append(gaps[-1] * (2 * slope + count * gaps[-1]))
         parts += [2 * gaps[-1] * times(border, shared)] if columns else []
     for (a, b), pair in zip(itertools.combinations(gaps, 2), table["pairs"], strict=True):
-        parts.append(2 * pair[0] * a[pair[1]] * b[pair[2]] if isinstance(pair, tuple) else 2 * a * times(pair, b))
+        parts.append(
+            2 * pair[0] * a[pair[1]] * b[pair[2]]
+            if isinstance(pair, tuple)
+            else 2 * a * times(pair, b)
+        )
     return parts

@@ -49,12 +49,19 @@ class Sweep:
         blocks = list(self.series.blocks)
         for name in dict.fromkeys(self.updates.compressed):
             note = f"; {name} enters by sufficient statistics"
-            users = {x.params["name"] for t in self.model.terms if t.place.name == name for x in t.log.variables}
+            users = {
+                x.params["name"]
+                for t in self.model.terms
+                if t.place.name == name
+                for x in t.log.variables
+            }
             first = next((k for k, b in enumerate(blocks) if users & set(b.sites)), None)
             if first is not None:
                 blocks[first] = blocks[first]._replace(reason=blocks[first].reason + note)
         for (block,) in (update.blocks for update in self.updates.redraws):
-            blocks.append(block._replace(reason=f"integrated out, and drawn when kept: {block.reason}"))
+            blocks.append(
+                block._replace(reason=f"integrated out, and drawn when kept: {block.reason}")
+            )
         for site, _ in self.model.childless:
             blocks.append(Block((site.name,), "forward draw", "no observation depends on it", True))
         return Plan(blocks)
@@ -70,7 +77,9 @@ class Sweep:
             entries, failures = jax.vmap(starts.search)(random.split(search_key, count))
             stacked, failure = starts.environment(entries), failures[0]
         else:
-            entries = jax.vmap(lambda k: starts.candidate(k, RADIUS))(random.split(search_key, count))
+            entries = jax.vmap(lambda k: starts.candidate(k, RADIUS))(
+                random.split(search_key, count)
+            )
             stacked = starts.environment(entries)
         for number, (valid, _) in enumerate(self.model.checks, len(self.model.terms)):
             failure = jnp.where(graph.evaluate(valid, {}), failure, number)
@@ -95,7 +104,10 @@ class Sweep:
         values = graph.evaluate({name: nodes[name] for name in names}, env)
         if self.model.checks or self.series.tunes:  # Under `jit` nothing can be raised.
             failed = state["_failure"] != NO_FAILURE
-            values = {k: jnp.where(failed, jnp.nan, x) if x.dtype.kind == "f" else x for k, x in values.items()}
+            values = {
+                k: jnp.where(failed, jnp.nan, x) if x.dtype.kind == "f" else x
+                for k, x in values.items()
+            }
         return values
 
     def completed(self, key: Array, env: Env) -> Env:
@@ -111,7 +123,9 @@ class Sweep:
     def with_values(self, state: State, values: Mapping[str, Any]) -> State:
         env = self._env(state)
         for site in (site for site in self.sites if site.name in values):
-            value = jnp.broadcast_to(jnp.asarray(values[site.name], site.variable.dtype), site.shape)
+            value = jnp.broadcast_to(
+                jnp.asarray(values[site.name], site.variable.dtype), site.shape
+            )
             env.update(site.entries(value))
         return state | self._sites(env)
 
@@ -135,7 +149,10 @@ class Sweep:
                 info = jnp.finfo(value.dtype)
                 edge = np.log(np.sqrt(info.eps) if side else info.tiny / info.eps)
                 computed = entries[site.logs[side]]
-                agrees = (computed < edge) & (jnp.abs(jnp.exp(stored) - jnp.exp(computed)) <= (4 * info.eps if side else info.tiny))
+                agrees = (computed < edge) & (
+                    jnp.abs(jnp.exp(stored) - jnp.exp(computed))
+                    <= (4 * info.eps if side else info.tiny)
+                )
                 entries[site.logs[side]] = jnp.where(agrees, stored, computed)
             env.update(entries)
         return env

@@ -52,7 +52,9 @@ class Dense(NamedTuple):
         columns: list[Array] = []
         for j in range(size):
             column = precision[..., j] - sum(c * c[..., j, None] for c in columns)
-            columns.append(jnp.where(np.arange(size) < j, 0, column * lax.rsqrt(column[..., j, None])))
+            columns.append(
+                jnp.where(np.arange(size) < j, 0, column * lax.rsqrt(column[..., j, None]))
+            )
         return cls(jnp.stack(columns, axis=-1))
 
     def lower(self, v: Array) -> Array:
@@ -137,8 +139,12 @@ def truncated_normal(key: Array, precision: Array, linear: Array, low: Array, hi
     normal = mean + sd * random.truncated_normal(first, (low - mean) / sd, (high - mean) / sd)
     # An element that no normal term reaches is exponential, or uniform, from its likelier bound.
     rate, u = jnp.abs(linear), random.uniform(second, mean.shape, mean.dtype)
-    gap = jnp.where(rate > 0, -jnp.log1p(u * jnp.expm1(-rate * (high - low))) / rate, u * (high - low))
-    return jnp.clip(jnp.where(flat, jnp.where(linear > 0, high - gap, low + gap), normal), low, high)
+    gap = jnp.where(
+        rate > 0, -jnp.log1p(u * jnp.expm1(-rate * (high - low))) / rate, u * (high - low)
+    )
+    return jnp.clip(
+        jnp.where(flat, jnp.where(linear > 0, high - gap, low + gap), normal), low, high
+    )
 
 
 def in_box(key: Array, precision: Array, linear: Array, x: Array, low: Array, high: Array) -> Array:

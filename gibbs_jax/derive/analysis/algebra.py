@@ -112,7 +112,7 @@ def power(node: Node, exponent: Exponent | float) -> Node:
             return _raised(x, exponent)
         if moved(x) and (x.op != "select_n" or nonnegative(x)):
             return rearranged(x, again)
-        if (inner := as_power(x)) and (nonnegative(inner[0]) or inner[1].whole and exponent.whole):
+        if (inner := as_power(x)) and (nonnegative(inner[0]) or (inner[1].whole and exponent.whole)):
             return power(inner[0], inner[1] * exponent)
         if x.op in ("mul", "div") and (exponent.whole or _splits(x)):
             a, b = map(again, x.inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from numpyro.distributions.util import cholesky_of_inverse
 from gibbs_jax.derive.analysis import algebra
 from gibbs_jax.derive.analysis.operations import RESHAPES, broadcast, moved, rearranged
 from gibbs_jax.derive.analysis.signs import positive
-from gibbs_jax.engine.graph import Node, atom, match, trace
+from gibbs_jax.engine.graph import Node, atom, match, replace, trace
 
 
 class Matrix(NamedTuple):
@@ -60,15 +61,19 @@ def log_determinant(matrix: Node) -> Node:
     return atom("log_determinant", _log_determinant, matrix, matrix.shape[:-2])
 
 
-def recognise(node: Node) -> Node:
+def recognise(factor: Node) -> Node:
     """Mark the factorisations and inverses that `from_factor` looks through."""
-    if node.variables and node.op in ("select_n", "item", "triangular_solve", "transpose"):
-        if isinstance(node.aval, tuple) or node.ndim < 2 or node.shape[-1] != node.shape[-2]:
-            return node
-        for name, function in _SPELLINGS.items() if node.dtype.kind == "f" else ():
-            if source := match(function, node):
-                return atom(name, function, source)
-    return node
+
+    def marked(name: str, node: Node) -> Node:
+        if node.variables and node.op in ("select_n", "item", "triangular_solve", "transpose"):
+            square = node.ndim >= 2 and node.shape[-1] == node.shape[-2] and node.dtype.kind == "f"
+            if square and (source := match(_SPELLINGS[name], node)):
+                return atom(name, _SPELLINGS[name], source)
+        return node
+
+    for name in _SPELLINGS:
+        factor = replace(factor, {}, partial(marked, name))
+    return factor
 
 
 def from_factor(factor: Node) -> Matrix:
@@ -102,8 +107,8 @@ def from_matrix(matrix: Node) -> Matrix:
 
 
 _SPELLINGS: dict[str, Callable[[Array], Array]] = {
+    "factor_of_inverse": cholesky_of_inverse,  # First, as it contains the next.
     "factor": jnp.linalg.cholesky,
-    "factor_of_inverse": cholesky_of_inverse,
     "general_inverse": jnp.linalg.inv,
 }
 

@@ -25,7 +25,10 @@ from gibbs_jax.engine.graph import Node, ancestors, constant, trace, with_inputs
 
 Reach = list[Node] | None
 MAX_SLOTS = 16
-_MATRIX_OPS = frozenset({"cholesky", "inverse", "log_determinant", "triangular_solve"})
+_MATRIX_OPS = frozenset(
+    {"cholesky", "factor", "factor_of_inverse", "general_inverse", "inverse", "log_determinant"}
+    | {"triangular_solve"}
+)
 
 
 def reaches(outputs: Sequence[Node], variables: Sequence[Node]) -> list[Reach]:
@@ -80,7 +83,7 @@ def _rule(node: Node, found: dict[Node, list[Node]]) -> Reach:
         return _moved(node, found)
     if op == "dot_general":
         return _contracted(node, found)
-    if op.startswith("reduce_") and "axes" in params or op in ("argmax", "argmin"):
+    if (op.startswith("reduce_") and "axes" in params) or op in ("argmax", "argmin"):
         return _mixed(node, found, params["axes"])
     if op in ("cumsum", "cumprod", "cumlogsumexp"):
         return _mixed(node, found, [params["axis"]])

@@ -43,7 +43,9 @@ class Gaps:
     def masked_out(self, statement: Statement) -> Statement:
         """The statement about the observed elements alone."""
         seen = graph.constant(~self.where)
-        mask = seen if statement.mask is None else graph.trace(jnp.logical_and, statement.mask, seen)
+        mask = (
+            seen if statement.mask is None else graph.trace(jnp.logical_and, statement.mask, seen)
+        )
         filler = np.broadcast_to(_filler(statement, self), self.variable.shape)
         statement = graph.replace(statement, {self.variable: graph.constant(filler)})
         return dataclasses.replace(statement, mask=mask)
@@ -59,7 +61,9 @@ def find_gaps(statement: Statement, made_nan: bool) -> Gaps | None:
     if statement.mask is not None and statement.mask.known and where.any():
         mask = np.broadcast_to(fold(statement.mask), statement.shape)
         mask = mask.reshape(mask.shape + (1,) * statement.event_dim)
-        where = where & mask if np.broadcast_shapes(where.shape, mask.shape) == where.shape else where
+        where = (
+            where & mask if np.broadcast_shapes(where.shape, mask.shape) == where.shape else where
+        )
     if not where.any():
         return None
     place, element = statement.place, first_element(where)[1]

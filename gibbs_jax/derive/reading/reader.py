@@ -29,7 +29,9 @@ from gibbs_jax.engine.graph import Node
 KEY = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
 
 
-def read_model(function: Callable[..., Any], data: Mapping[str, Any], held: Collection[str]) -> Model:
+def read_model(
+    function: Callable[..., Any], data: Mapping[str, Any], held: Collection[str]
+) -> Model:
     """Sites in `held` stay in the state even if they have no children."""
     recorder = Recorder(function, in_working_precision(data))
     variables = {n: graph.variable(t, n) for n, t in recorder.latent_types().items()}
@@ -61,7 +63,9 @@ def read_model(function: Callable[..., Any], data: Mapping[str, Any], held: Coll
         drawn = _childless(recording.statements, variables, [*held, *undrawable])
 
     statements = recording.statements
-    sites = {n: _site(statements[n], variables[n], gaps.get(n)) for n in statements if n in variables}
+    sites = {
+        n: _site(statements[n], variables[n], gaps.get(n)) for n in statements if n in variables
+    }
     checks: validation.Pending = []
     _validate(recorder, recording, carried, list(sites.values()), gaps, checks)
     terms, factors = [], []
@@ -79,7 +83,9 @@ def read_model(function: Callable[..., Any], data: Mapping[str, Any], held: Coll
             sites[name] = dataclasses.replace(sites[name], parameters=parameters)
     if clean := validation.without_unused_nans(terms, list(sites.values())):
         terms = substituted(terms, clean)
-        factors = [dataclasses.replace(f, parameters=graph.replace(f.parameters, clean)) for f in factors]
+        factors = [
+            dataclasses.replace(f, parameters=graph.replace(f.parameters, clean)) for f in factors
+        ]
 
     def draw(name: str) -> Node:
         node = statements[name].draw
@@ -203,7 +209,9 @@ def _validate(
     roots = []
     for name, s in recording.statements.items():
         found = gaps.get(name)
-        env = {found.variable: np.zeros(found.variable.shape, found.variable.dtype)} if found else {}
+        env = (
+            {found.variable: np.zeros(found.variable.shape, found.variable.dtype)} if found else {}
+        )
         validation.check_values(s, env, found and found.where, checks)
         roots.append((s.place, [s.parameters, s.given, s.low, s.high, s.mask, s.log_prob]))
     roots += [(recorder.places[name], node) for name, node in recording.deterministic.items()]

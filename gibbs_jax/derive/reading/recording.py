@@ -57,7 +57,9 @@ class Recorder:
             return [sites[name]["value"] for name in names]
 
         types = jax.eval_shape(values)
-        return {n: jax.ShapeDtypeStruct(t.shape, t.dtype) for n, t in zip(names, types, strict=True)}
+        return {
+            n: jax.ShapeDtypeStruct(t.shape, t.dtype) for n, t in zip(names, types, strict=True)
+        }
 
     def record(self, values: Mapping[str, Node], key: Node, drawn: Collection[str]) -> Recording:
         """Trace with `values` for the sites, and with a forward draw of each site in `drawn`."""
@@ -71,7 +73,9 @@ class Recorder:
                 elif site["type"] == "sample":
                     with self._blamed(self.places[name]), numpyro.validation_enabled(False):
                         own_key = random.fold_in(key, number) if name in drawn else None
-                        statements[name] = read_statement(site, self.places[name], name in values, own_key)
+                        statements[name] = read_statement(
+                            site, self.places[name], name in values, own_key
+                        )
                 else:
                     continue
                 order.append(name)

@@ -15,8 +15,8 @@ from jax import lax
 
 from gibbs_jax.derive.analysis.operations import moved, rearranged, reshape
 from gibbs_jax.derive.analysis.signs import number
-from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 
 
@@ -69,7 +69,9 @@ class _Scan:
             self.series[x] = graph.trace(lambda a: lax.broadcast(a, [self.length]), first)
         elif update.op == "add" and update.inputs[0] is x and self._is_counter(update):
             order = -1 if self.reverse else 1
-            self.series[x] = graph.trace(lambda a: a + lax.iota(a.dtype, self.length)[::order], first)
+            self.series[x] = graph.trace(
+                lambda a: a + lax.iota(a.dtype, self.length)[::order], first
+            )
         elif self._is_delay(x, pending):
             self.series[x] = graph.trace(self._delayed, first, *self._mapped([update]))
         return x in self.series
@@ -112,7 +114,9 @@ class _Scan:
 
     def _used(self, nodes: Sequence[Node]) -> tuple[dict[Node, Node], dict[Node, Node]]:
         used = frozenset().union(*(node.variables for node in nodes))
-        fixed, series = ({x: v for x, v in d.items() if x in used} for d in (self.fixed, self.series))
+        fixed, series = (
+            {x: v for x, v in d.items() if x in used} for d in (self.fixed, self.series)
+        )
         return fixed, series
 
     def _mapped(self, nodes: Sequence[Node]) -> list[Node]:

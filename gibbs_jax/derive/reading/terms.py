@@ -16,7 +16,7 @@ from gibbs_jax.derive.analysis.signs import Sign, number, sign
 from gibbs_jax.derive.model import Role, Term
 from gibbs_jax.derive.reading.families import FAMILIES, Part, Parts, truncated_normal_mass
 from gibbs_jax.derive.reading.statement import Statement
-from gibbs_jax.engine.graph import Node, atom, match, replace, trace
+from gibbs_jax.engine.graph import Node, atom, match, trace
 
 _PROVED_BY = {
     "Positive": Sign.POSITIVE,
@@ -37,7 +37,7 @@ def canonical_parameters(statement: Statement) -> dict[str, Node]:
     if "probs" in parameters and statement.event_dim == 0 and "Categ" not in statement.family:
         parameters["probs"] = _with_link(parameters["probs"])
     if "scale_tril" in parameters:
-        parameters["scale_tril"] = replace(parameters["scale_tril"], {}, matrices.recognise)
+        parameters["scale_tril"] = matrices.recognise(parameters["scale_tril"])
     return algebra.tidy(parameters)
 
 
@@ -162,7 +162,9 @@ def _guard(valid: Node, statement: Statement, role: Role, masked: bool) -> Term:
 
     def penalty(valid: jax.Array, mask: jax.Array | None) -> jax.Array:
         if mask is not None:
-            valid = valid | ~mask.reshape(mask.shape + (1,) * max(valid.ndim - len(statement.shape), 0))
+            valid = valid | ~mask.reshape(
+                mask.shape + (1,) * max(valid.ndim - len(statement.shape), 0)
+            )
         return jnp.where(valid, 0.0, -jnp.inf).astype(float)
 
     return Term(trace(penalty, valid, mask), statement.place, role)

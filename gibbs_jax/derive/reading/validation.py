@@ -87,7 +87,7 @@ def _at(array: np.ndarray, bad: np.ndarray, index: tuple[int, ...], statement: S
 def _support_words(statement: Statement, bad: np.ndarray, index: tuple[int, ...]) -> str:
     bounds = {"at least": statement.low, "at most": statement.high}
     limits = [f"{k} {_at(fold(b), bad, index, statement):g}" for k, b in bounds.items() if b]
-    if statement.support in _WORDS and statement.support != "GreaterThanEq" or not limits:
+    if (statement.support in _WORDS and statement.support != "GreaterThanEq") or not limits:
         return _WORDS.get(statement.support, f"in the support {statement.support}")
     return " and ".join(["whole"] * (statement.kind == "integer") + limits)
 

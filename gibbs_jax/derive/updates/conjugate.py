@@ -48,7 +48,9 @@ class Messages:
         """Each statistic's coefficient in the log density, by element."""
 
         def total(statistics: list[Array]) -> Array:
-            return log_density(self.linear, env | dict(zip(self.statistics, statistics, strict=True)))
+            return log_density(
+                self.linear, env | dict(zip(self.statistics, statistics, strict=True))
+            )
 
         found = jax.grad(total)([jnp.zeros(node.shape) for node in self.statistics])
         return dict(zip(self.statistics, found, strict=True))
@@ -283,7 +285,9 @@ class HalfCauchyScale(Update):
 
     def __init__(self, messages: Messages) -> None:
         self.messages, site = messages, messages.site
-        reason = f"the prior is a mixture of inverse gammas, conjugate to {sources(messages.linear)}"
+        reason = (
+            f"the prior is a mixture of inverse gammas, conjugate to {sources(messages.linear)}"
+        )
         self.blocks = [Block((site.name,), "half-Cauchy scale mixture", reason)]
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:

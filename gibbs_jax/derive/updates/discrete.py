@@ -105,7 +105,9 @@ class Enumeration(Conditional):
         schedule, (site,) = self.schedule, self.sites
         if schedule.independent and self.terms:
             logs = [term.log for term in self.terms]
-            return _tabulate(logs, [site], self.values, env, lambda n, e: schedule.by_element(e, 0, n))
+            return _tabulate(
+                logs, [site], self.values, env, lambda n, e: schedule.by_element(e, 0, n)
+            )
 
         def at(value: Array) -> Array:
             trial = schedule.choose(colour, jnp.full(site.shape, value), env.get(site.variable))
@@ -122,7 +124,9 @@ class Enumeration(Conditional):
             new = jnp.where(chosen < 0, old, chosen.astype(x.dtype) + self.values.start)
             return self.schedule.choose(colour, new, old)
 
-        return {x: self.schedule.run(key, update, env.get(x, jnp.full(x.shape, self.values.start, int)))}
+        return {
+            x: self.schedule.run(key, update, env.get(x, jnp.full(x.shape, self.values.start, int)))
+        }
 
     def log_density(self, env: Env) -> Array:
         chosen = env[self.sites[0].variable] - self.values.start
@@ -140,7 +144,11 @@ class MarkovChains(Conditional):
     @classmethod
     def find(cls, sites: Sequence[Site], terms: Sequence[Term]) -> MarkovChains | None:
         values = value_range(sites[0])
-        if values is None or len(values) > MAX_STATES or any(value_range(s) != values for s in sites):
+        if (
+            values is None
+            or len(values) > MAX_STATES
+            or any(value_range(s) != values for s in sites)
+        ):
             return None
         own, size = _terms_for(sites, terms), sum(site.size for site in sites)
         found = reaches([term.log for term in own], [site.variable for site in sites])

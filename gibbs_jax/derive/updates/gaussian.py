@@ -40,7 +40,7 @@ def find(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update] | None:
             return updates
     elif form.size <= MAX_BORDER:
         return [Boxed(form)]
-    if coupling is not None and form.size > MAX_SPARSE_AS_DENSE or any(s.bounds for s in sites):
+    if (coupling is not None and form.size > MAX_SPARSE_AS_DENSE) or any(s.bounds for s in sites):
         return None if coupling is None else [Coloured(form, coupling.colours())]
     return [dense(form)] if form.size <= MAX_DENSE else None
 
@@ -196,7 +196,9 @@ def _is_diagonal(matrix: np.ndarray) -> bool:
     """To rounding error, relative to each direction's own size: then for any weights too."""
     size = np.sqrt(np.abs(np.diag(matrix)))
     tolerance = np.sqrt(jnp.finfo(jnp.result_type(float)).eps)
-    return bool(np.all(np.abs(matrix - np.diag(np.diag(matrix))) <= tolerance * np.outer(size, size)))
+    return bool(
+        np.all(np.abs(matrix - np.diag(np.diag(matrix))) <= tolerance * np.outer(size, size))
+    )
 
 
 class Structured(Gaussian):
@@ -221,7 +223,9 @@ class Structured(Gaussian):
         directions = np.zeros((count, self.form.size + 1), jnp.result_type(float))
         directions[colours, self.order[: len(colours)]] = 1
         found = self.form.curvatures(env, jnp.asarray(directions[:, :-1]))
-        return weighted_sum({s: self.from_sites(x)[:, : len(colours)] for s, x in found.items()}, env)
+        return weighted_sum(
+            {s: self.from_sites(x)[:, : len(colours)] for s, x in found.items()}, env
+        )
 
     def with_border(self, env: Env, inner: Factorisation) -> Factorisation:
         border = self.form.size - self.inner

@@ -60,7 +60,10 @@ class NonCentred(Sliced):
         self.blocks = [Block((parent.name, effect.name), "interweaving", reason)]
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
-        effect, prior = self.effect, (self.effect.parameters["loc"], self.effect.parameters["scale"])
+        effect, prior = (
+            self.effect,
+            (self.effect.parameters["loc"], self.effect.parameters["scale"]),
+        )
         loc, scale = evaluate(prior, env)
         deviation = env[effect.variable] - loc
 
@@ -122,7 +125,11 @@ class Shift(Update):
         return cls(sites, [*amounts.values()], shifted, updates) if updates else None
 
     def __init__(
-        self, sites: list[Site], amounts: list[Site], shifted: dict[Node, Node], updates: list[Update]
+        self,
+        sites: list[Site],
+        amounts: list[Site],
+        shifted: dict[Node, Node],
+        updates: list[Update],
     ) -> None:
         self.amounts, self.shifted, self.draws = amounts, shifted, Series(updates)
         reason = f"{', '.join(names(sites[:-1]))} and {sites[-1].name} can trade off exactly"
@@ -177,7 +184,10 @@ def _group_level_columns(
         env = dict(zip(variables, values, strict=True))
 
         def flat(own: Array, common: Array) -> Array:
-            at = {site.variable: own.reshape(site.shape), effect.variable: jnp.full(effect.shape, common)}
+            at = {
+                site.variable: own.reshape(site.shape),
+                effect.variable: jnp.full(effect.shape, common),
+            }
             return jnp.concatenate([jnp.ravel(x) for x in evaluate(predictors, env | at)])
 
         return jax.jacfwd(flat, (0, 1))(jnp.zeros(site.size), jnp.zeros(()))

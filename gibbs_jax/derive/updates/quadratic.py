@@ -28,7 +28,9 @@ class Quadratic:
     def find(cls, sites: Sequence[Site], terms: Sequence[Term]) -> Quadratic | None:
         variables = frozenset(site.variable for site in sites)
         bounds = [bound for site in sites for bound in site.bounds]
-        if any(site.kind != "real" for site in sites) or any(b.variables & variables for b in bounds):
+        if any(site.kind != "real" for site in sites) or any(
+            b.variables & variables for b in bounds
+        ):
             return None
         own = bearing_on(terms, *sites)
         orders = [degree.order for degree in degrees([term.log for term in own], variables)]
@@ -39,7 +41,9 @@ class Quadratic:
             return None  # Between bounds, an unknown term may well be convex.
         return cls(sites, own, curved)
 
-    def __init__(self, sites: Sequence[Site], terms: Sequence[Term], curved: Sequence[Term]) -> None:
+    def __init__(
+        self, sites: Sequence[Site], terms: Sequence[Term], curved: Sequence[Term]
+    ) -> None:
         self.sites, self.terms, self.curved = list(sites), terms, curved
         self.variables = [site.variable for site in sites]
         self.size = sum(site.size for site in sites)
@@ -75,7 +79,9 @@ class Quadratic:
 
     def gradient(self, rests: Sequence[Node], env: Env) -> Callable[[Array], Array]:
         def total(vector: Array) -> Array:
-            return sum(map(jnp.sum, evaluate(list(rests), env | self.entries(vector))), jnp.zeros(()))
+            return sum(
+                map(jnp.sum, evaluate(list(rests), env | self.entries(vector))), jnp.zeros(())
+            )
 
         return jax.grad(total)
 

@@ -67,7 +67,9 @@ class Schedule:
         """Apply `update(key, colour, carry)` for every colour."""
         if self.independent:
             return update(key, 0, carry)
-        return lax.fori_loop(0, self.count, lambda c, x: update(random.fold_in(key, c), c, x), carry)
+        return lax.fori_loop(
+            0, self.count, lambda c, x: update(random.fold_in(key, c), c, x), carry
+        )
 
     def choose(self, colour: Array | int, new: Array, old: Array) -> Array:
         return new if self.independent else jnp.where(self.colours == colour, new, old)

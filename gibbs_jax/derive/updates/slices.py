@@ -130,7 +130,9 @@ def one_by_one(key: Array, density: Callable[[Array], Array], x: Array, width: A
         return slice_update(key, lambda v: density(v[None]), x[0], width[0])[None]
 
     def one(i: Array, x: Array) -> Array:
-        new = slice_update(random.fold_in(key, i), lambda v: density(x.at[i].set(v)), x[i], width[i])
+        new = slice_update(
+            random.fold_in(key, i), lambda v: density(x.at[i].set(v)), x[i], width[i]
+        )
         return x.at[i].set(new)
 
     return lax.fori_loop(0, x.size, one, x)
