@@ -66,7 +66,7 @@ def _laplace(modes: Modes) -> Proposal:
     # Laplace's masses can be far off, so every mode starts with a share that gets it sampled.
     share = jnp.where(real, jnp.exp(log_mass - log_mass[0]) + 0.1, jnp.arange(COMPONENTS) == 0)
     heavy = jnp.asarray(LEAST_HEAVY, share.dtype)
-    total = log_mass[0] + size / 2 * math.log(2 * math.pi)
+    total = jnp.where(real[0], log_mass[0], 0) + size / 2 * math.log(2 * math.pi)
     return fitted_proposal.assemble(share, modes.location[rows], modes.scale[rows], heavy, total)
 
 

@@ -19,9 +19,8 @@ from gibbs_jax.steps.modes import LogDensity, pull, push
 __all__ = ["Noise", "draw_noise", "report", "start", "transition", "update"]
 
 MAX_STEPS = 256
-MAX_DURATION = 50.0
-# Under a whitened Gaussian, a trajectory of duration t has turned with probability t / (2 pi).
-TURNED = 0.33
+MAX_DURATION = 20.0
+TARGET_ACCEPTANCE = 0.9
 
 
 class Noise(NamedTuple):
@@ -48,6 +47,8 @@ def start(x: Array, scale: Array | None = None) -> Memory:
     return tuning.start(scale) | {
         "duration": jnp.asarray(1.5, x.dtype),
         "slowest": jnp.full_like(x, len(x) ** -0.5),
+        "offset": jnp.zeros_like(x),  # whitened, from the mean of recent points
+        "squares": jnp.ones(2, x.dtype),  # the mean squared offset and jump along "slowest"
     }
 
 
@@ -77,7 +78,7 @@ def transition(
 ) -> tuple[Array, Array, Memory]:
     """Like `update`, but from given noise, and also return the log density at the new point."""
     uniform = jnp.exp(-noise.exponential)
-    duration = memory["duration"] * (0.4 + 1.2 * uniform[0])
+    duration = memory["duration"] * (0.3 + 1.4 * uniform[0])
     step_size = tuning.jittered_step_size(memory, uniform[1], spread=0.5)
     # Long trajectories are wasted while the metric is still wrong.
     steps = jnp.clip(jnp.ceil(duration / step_size), 1, jnp.minimum(8 + memory["tuned"], MAX_STEPS))
@@ -92,17 +93,18 @@ def transition(
     at_wall = ~jnp.isfinite(error)
     acceptance = jnp.where(at_wall, 0, jnp.exp(-jnp.maximum(error, 0)))
     accepted = ~at_wall & (error < noise.exponential[2])
-    x = jnp.where(accepted, x + push(memory["scale"], last.z), x)
+    jump = jnp.where(accepted, last.z, 0)
+    x = x + push(memory["scale"], jump)
     height = jnp.where(accepted, last.height, first.height)
 
     diverged = ~at_wall & (error > tuning.DIVERGENT_ENERGY)
     if not tune:
         return x, height, tuning.record(memory, acceptance, diverged)
-    memory = _tune_duration(memory, last, acceptance, at_wall)
+    memory = _tune_duration(memory, jump, at_wall)
     # A wall says nothing about the step size, unless the very first step met it.
-    acceptance = jnp.where(at_wall & (taken > 1), tuning.TARGET_ACCEPTANCE, acceptance)
+    surplus = jnp.where(at_wall & (taken > 1), 0, acceptance - TARGET_ACCEPTANCE)
     fall = jnp.where(at_wall, jnp.nan, first.gradient - last.gradient)
-    return x, height, tuning.tune(memory, acceptance, diverged, last.z, fall)
+    return x, height, tuning.tune(memory, surplus, diverged, last.z, fall)
 
 
 def _integrate(
@@ -137,14 +139,23 @@ def _integrate(
     return first, last, taken - 1
 
 
-def _tune_duration(memory: Memory, last: _Point, acceptance: Array, at_wall: Array) -> Memory:
-    """Aim at a share of U-turns along the direction of the longest jumps, found by Oja's rule."""
+def _tune_duration(memory: Memory, jump: Array, at_wall: Array) -> Memory:
+    """Give the slowest direction a little over a quarter of its period, 2 pi times its spread.
+
+    That direction is the principal axis of the chain's recent points, found by Oja's rule. Other
+    sites may widen the spread along it beyond the conditional's, but they cannot lengthen the
+    jumps, so those bound the duration too. Walls shorten it.
+    """
     slowest, rate = memory["slowest"], tuning.gain(memory)
-    travelled = jnp.sum(slowest * last.z)
-    turned = travelled * jnp.sum(slowest * last.momentum) < 0
-    change = jnp.where(at_wall, -1.5, acceptance * (TURNED - turned))
-    duration = jnp.clip(memory["duration"] * jnp.exp(rate * change), 1, MAX_DURATION)
-    drawn = slowest + jnp.sqrt(rate) * acceptance * travelled * last.z / jnp.sum(last.z**2)
-    length = jnp.linalg.norm(drawn)
-    slowest = jnp.where(jnp.isfinite(length), drawn / length, slowest)
-    return memory | {"duration": duration, "slowest": slowest}
+    offset = (1 - rate / 2) * (memory["offset"] + jump)
+    along = jnp.sum(slowest * jnp.stack([offset, jump]), axis=1)
+    squares = memory["squares"] + rate / 3 * (along**2 - memory["squares"])
+    squares /= 1 + 2 * rate * at_wall
+    slowest += rate * along[0] * offset / (1 + jnp.sum(offset**2))
+    duration = jnp.min(jnp.array([1.9, 2.2], jump.dtype) * jnp.sqrt(squares))
+    return memory | {
+        "duration": jnp.clip(duration, 1, MAX_DURATION),
+        "slowest": slowest / jnp.linalg.norm(slowest),
+        "offset": offset,
+        "squares": squares,
+    }

@@ -19,7 +19,6 @@ from gibbs_jax.steps.modes import PROBE, LogDensity, bfgs, pull, push
 
 Memory = dict[str, Any]
 
-TARGET_ACCEPTANCE = 0.8
 DIVERGENT_ENERGY = 1000.0
 DIVERGENCE_PENALTY = 10.0
 LEARNED_UNAIDED = 10  # the most coordinates whose dense scale needs no survey
@@ -50,11 +49,14 @@ def gain(memory: Memory) -> Array:
     return 1 / (1 + memory["tuned"] / 30)
 
 
-def tune(memory: Memory, acceptance: Array, diverged: Array, jump: Array, fall: Array) -> Memory:
-    """Learn from one trajectory. A `fall` that is not finite says that it met a wall too soon."""
+def tune(memory: Memory, surplus: Array, diverged: Array, jump: Array, fall: Array) -> Memory:
+    """Learn from one trajectory, whose acceptance probability was `surplus` above the target.
+
+    A `fall` that is not finite says that the trajectory met a wall too soon.
+    """
     rate = gain(memory)
-    # Near-certain acceptance says little about how much too small the step is: hurry at first.
-    change = rate * (acceptance - TARGET_ACCEPTANCE + rate * (acceptance > 0.99))
+    # A surplus is small however short the step is, so the step grows faster at first.
+    change = rate * surplus * jnp.where(surplus > 0, 1 + 6 * rate, 1)
     # Divergences mean bias, so they weigh more than rejections.
     change = jnp.maximum(change - DIVERGENCE_PENALTY * rate * diverged, -1)
     step_size = jnp.clip(memory["step_size"] * jnp.exp(change), 1e-15, 1.6)

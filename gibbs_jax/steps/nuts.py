@@ -14,6 +14,7 @@ __all__ = ["report", "start", "update"]
 
 MAX_DENSE_SIZE = 50
 MAX_TREE_DEPTH = 10
+TARGET_ACCEPTANCE = 0.85
 
 
 def start(x: Array) -> Memory:
@@ -72,8 +73,9 @@ def update(
     diverged = tree.diverging & ~at_wall
     if not tune:
         return position(tree.z_proposal), tuning.record(memory, acceptance, diverged)
+    surplus = acceptance - TARGET_ACCEPTANCE
     # A long enough trajectory always finds the wall, so only an early meeting counts.
     late = at_wall & (tree.num_proposals * step_size > 1)
     jump = jnp.where(late, tree.z_proposal, jump).astype(x.dtype)
     fall = jnp.where(late, tree.z_proposal_grad - first.z_grad, fall).astype(x.dtype)
-    return position(tree.z_proposal), tuning.tune(memory, acceptance, diverged, jump, fall)
+    return position(tree.z_proposal), tuning.tune(memory, surplus, diverged, jump, fall)
