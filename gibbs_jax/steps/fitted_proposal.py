@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from gibbs_jax.steps.hamiltonian import Noise
 from gibbs_jax.steps.hamiltonian_tuning import Memory
-from gibbs_jax.steps.modes import push
+from gibbs_jax.steps.modes import extreme, push
 
 Proposal = Memory
 
@@ -100,7 +100,7 @@ def log_weight(proposal: Proposal, x: Array, height: Array, seen: Parts | None =
     weight = height.astype(x.dtype) - seen.log_prob(proposal["heavy"])
     absurd = (
         (weight > proposal["log_mass"] + ABSURD_LOG_WEIGHT)
-        & (jnp.max(jnp.abs(x), axis=-1) > -0.6 * math.log(jnp.finfo(x.dtype).eps))
+        & (jnp.max(jnp.abs(x), axis=-1) > extreme(x.dtype))
         & (jnp.min(seen.half_square, axis=-1) > 10 + x.shape[-1])
     )
     return jnp.where(jnp.isfinite(weight), jnp.where(absurd, jnp.inf, weight), -jnp.inf)

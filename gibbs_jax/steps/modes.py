@@ -6,6 +6,7 @@ feeds the same update. That makes the columns conjugate, so a quadratic's curvat
 and the gradient is compiled in one place only.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 LogDensity = Callable[[Array], Array]
 
@@ -41,8 +43,9 @@ class _Search(NamedTuple):
 
 
 def find(log_density: LogDensity, starts: Array, merge_ties: bool | Array) -> Modes:
-    """Climb from each row of `starts`. With `merge_ties`, modes of equal height count as one."""
-    origin, location, height, scale = _climb_all(log_density, starts)
+    """Climb from `starts` and around. With `merge_ties`, modes of equal height count as one."""
+    origin = _widen(starts)
+    location, height, scale = lax.map(lambda x: _climb(log_density, x), origin)
     scale = jnp.linalg.qr(scale.mT, mode="r").mT
     log_volume = jnp.sum(jnp.log(jnp.abs(jnp.diagonal(scale, axis1=1, axis2=2))), axis=1)
     log_mass = jnp.where(jnp.isfinite(height + log_volume), height + log_volume, -jnp.inf)
@@ -62,28 +65,28 @@ def find(log_density: LogDensity, starts: Array, merge_ties: bool | Array) -> Mo
     return Modes(origin, location, scale, jnp.where(negligible, -jnp.inf, log_mass))
 
 
-def _climb_all(log_density: LogDensity, starts: Array) -> tuple[Array, ...]:
-    """Climbs that end at different heights hint at more modes, and earn a second wave."""
+def extreme(dtype: DTypeLike) -> float:
+    """The logarithm of a parameter beyond which a density may be mostly rounding error."""
+    return -0.6 * math.log(jnp.finfo(dtype).eps)
+
+
+def _widen(starts: Array) -> Array:
+    """The starts, then copies with their coordinates shuffled and moved further out.
+
+    Climbs in few dimensions are short, so there are more of them.
+    """
     count, size = starts.shape
-    # The second wave mixes the starts' coordinates, and mirrors them a little further out.
-    rows = (np.arange(count)[:, None] + np.arange(size)) % count
+    stretch = np.array([-1.5, 2.0, -3.0] if size <= 4 else [-1.5], starts.dtype)[:, None, None]
+    waves, rows, columns = np.ogrid[1 : len(stretch) + 1, :count, :size]
     centre = jnp.mean(starts, axis=0)
-    further = centre - 1.5 * (starts[rows, np.arange(size)] - centre)
-
-    def next_climb(heights: Array, start: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        index, x = start
-        needed = (index < count) | ~(jnp.ptp(heights[:count]) < 0.1)
-        location, height, scale = _climb(log_density, x, needed * (200 + 20 * size))
-        return heights.at[index].set(height), (location, scale)
-
-    waves = jnp.arange(2 * count, dtype=jnp.int32), jnp.concatenate([starts, further])
-    height, (location, scale) = lax.scan(next_climb, jnp.zeros(2 * count, starts.dtype), waves)
-    return waves[1], location, height, scale
+    further = centre + stretch * (starts[(rows + waves * columns) % count, columns] - centre)
+    limit = jnp.max(jnp.abs(starts), axis=0, initial=extreme(starts.dtype))
+    return jnp.concatenate([starts, jnp.clip(further, -limit, limit).reshape(-1, size)])
 
 
-def _climb(log_density: LogDensity, x: Array, limit: Array) -> tuple[Array, Array, Array]:
+def _climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
     """A local maximum, its log density, and a square root of the inverse curvature there."""
-    size = len(x)
+    size, limit = len(x), 200 + 20 * len(x)
     columns = jnp.arange(size)
 
     def advance(search: _Search) -> _Search:
@@ -127,7 +130,7 @@ def _climb(log_density: LogDensity, x: Array, limit: Array) -> tuple[Array, Arra
             radius=jnp.where(probed, 1, jnp.where(probing, search.radius, radius)),
             probe=jnp.where(probed, -1, search.probe + (probing | stalled)),
             surprise=jnp.where(probing, surprise, 0),
-            evaluations=jnp.where(settled, limit, search.evaluations + 1),
+            evaluations=jnp.where(settled | (height == -jnp.inf), limit, search.evaluations + 1),
         )
 
     # With no gradient yet, the first step has length zero and only evaluates the start.

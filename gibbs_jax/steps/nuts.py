@@ -56,7 +56,8 @@ def update(
     # Deep trees are wasted while the metric is still wrong.
     depth = jnp.minimum(5 + memory["tuned"] // 20, MAX_TREE_DEPTH) if tune else MAX_TREE_DEPTH
     first = begin(jnp.zeros(len(x), wide), noise[:-2])
-    step_size = tuning.jittered_step_size(memory, uniform, spread=0.0)
+    # Under a well-whitened Gaussian, one fixed step size can send every tree to the antipode.
+    step_size = tuning.jittered_step_size(memory, uniform, spread=0.4)
     tree = build_tree(
         leapfrog_marking_walls,
         euclidean_kinetic_energy,

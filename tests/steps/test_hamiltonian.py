@@ -1,0 +1,107 @@
+"""The two Hamiltonian kernels have one interface and share their tuning, and so their tests."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from monte_carlo import assert_mean, assert_moments
+from steps.fitted_targets import assert_law, branch, density, separated, skewed, sweeps, walled
+
+from gibbs_jax import random
+from gibbs_jax.steps import hamiltonian, nuts
+
+both_kernels = pytest.mark.parametrize("kernel", [hamiltonian, nuts], ids=["hmc", "nuts"])
+
+
+@partial(jax.jit, static_argnums=0)
+def warm_up(kernel, key, index):
+    x = jnp.array([2.0, -2.0])
+    return sweeps(kernel, key, density(index), x, kernel.start(x), 1000, True)[0]
+
+
+@partial(jax.jit, static_argnums=0)
+def sample(kernel, key, index, x, memory):
+    (_, memory), draws = sweeps(kernel, key, density(index), x, memory, 20_000, False)
+    return draws, kernel.report(memory)
+
+
+@both_kernels
+@pytest.mark.parametrize("target", [skewed, separated, walled])
+def test_draws_match_quadrature(kernel, target):
+    chains = []
+    for chain in range(4):
+        start = warm_up(kernel, jax.random.key(chain), branch(target))
+        draws, report = sample(kernel, jax.random.key(100 + chain), branch(target), *start)
+        chains.append(draws)
+        assert report["acceptance rate"] > 0.5
+        if target is walled:
+            assert report["divergences"] == 0
+    assert_law(np.stack(chains), target)
+
+
+@both_kernels
+def test_far_too_long_a_step_is_reported_as_divergence(kernel):
+    x, memory = warm_up(kernel, jax.random.key(0), branch(skewed))
+    memory |= {"scale": 8 * memory["scale"]}
+    _, report = sample(kernel, jax.random.key(1), branch(skewed), x, memory)
+    assert report["divergences"] > 1000
+    assert report["acceptance rate"] < 0.3
+
+
+def test_hmc_moves_without_any_warmup_on_a_narrow_density():
+    def log_density(x):
+        return -jnp.sum(x**2) / (2 * 0.01**2)
+
+    def chain(key, x):
+        return sweeps(hamiltonian, key, log_density, x, hamiltonian.start(x), 500, False)[1]
+
+    starts = np.random.default_rng(0).normal(0, 0.01, (64, 1))
+    draws = np.asarray(jax.jit(jax.vmap(chain))(random.split(jax.random.key(0), 64), starts))
+    assert np.mean(draws[:, 1:] != draws[:, :-1]) > 0.3
+    assert_moments(draws, 0, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "size", "correlation", "dtype"),
+    [
+        (hamiltonian, 5, 0.99999, np.float32),
+        (hamiltonian, 40, 0.99999, np.float64),
+        (nuts, 60, 0.0, np.float32),
+    ],
+    ids=["hmc", "hmc with survey", "diagonal nuts"],
+)
+def test_the_metric_follows_a_conditional_whose_mean_keeps_moving(kernel, size, correlation, dtype):
+    """Scales lie 1e6 apart, the start is far off, and the mean wanders over many spreads."""
+    correlations = correlation + (1 - correlation) * np.eye(size)
+    factor = np.logspace(-3, 3, size)[:, None] * np.linalg.cholesky(correlations)
+    whitener = np.linalg.inv(factor).astype(dtype)
+    rng = np.random.default_rng(0)
+
+    @partial(jax.jit, static_argnames="tune")
+    def chain(key, x, memory, centres, tune):
+        def sweep(carry, inputs):
+            def log_density(x):
+                return -jnp.sum((jnp.sum(whitener * x, axis=1) - inputs[1]) ** 2) / 2
+
+            carry = kernel.update(inputs[0], log_density, *carry, tune)
+            return carry, carry[0]
+
+        return lax.scan(sweep, (x, memory), (random.split(key, len(centres)), centres))
+
+    x = rng.uniform(-2, 2, size).astype(dtype)
+    wandering = np.cumsum(rng.normal(size=(1000, size)), axis=0).astype(dtype)
+    with jax.enable_x64(dtype == np.float64):
+        (x, memory), _ = chain(jax.random.key(0), x, kernel.start(x), wandering, tune=True)
+        resting = np.broadcast_to(wandering[-1], (4000, size))
+        _, draws = chain(jax.random.key(1), x, memory, resting, tune=False)
+
+    scale = np.asarray(memory["scale"])
+    spreads = np.linalg.svd(whitener @ (np.diag(scale) if scale.ndim == 1 else scale))[1]
+    assert np.all((spreads > 0.7) & (spreads < 1.4))
+    assert draws.dtype == dtype
+    z = np.asarray(draws)[None] @ whitener.T - wandering[-1]
+    assert_moments(z, 0, 1)
+    assert_mean(np.mean(z**2, axis=-1), 1)
