@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise, float_dtype, result_shape
-from gibbs_jax.random._fusion import stored
+from gibbs_jax.random._fusion import in_lanes, stored
 from gibbs_jax.random._quantile import upper_quantile
 from gibbs_jax.random._threefry import Source, source_of
 
@@ -95,12 +95,12 @@ def wald_smaller_root(z: Array, inverse_mean: Array) -> tuple[Array, Array]:
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _uniform(source: Source, shape: Shape, dtype: np.dtype) -> Array:
-    return to_uniform(source.words(0, shape), dtype)
+    return in_lanes(lambda _, shape: to_uniform(source.words(0, shape), dtype), (), shape)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _normal(source: Source, shape: Shape, dtype: np.dtype) -> Array:
-    return to_normal(source.words(0, shape), dtype)
+    return in_lanes(lambda _, shape: to_normal(source.words(0, shape), dtype), (), shape)
 
 
 @partial(jax.jit, static_argnames="shape")

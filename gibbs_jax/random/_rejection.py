@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from gibbs_jax.random._arguments import Shape
 from gibbs_jax.random._elementary import Words
+from gibbs_jax.random._fusion import in_lanes
 from gibbs_jax.random._threefry import Source
 
 Parameters = TypeVar("Parameters")
@@ -25,7 +26,7 @@ Attempt = Callable[[Words, Words, Parameters], Array]
 REJECTED = np.inf
 
 # Arrays of this size or more retry only one element out of each group per round.
-_GROUPED_FROM = 128
+_GROUPED_FROM = 129
 _GROUP = 16
 
 # Most proposals are accepted, so no valid draw gets here. One that does is NaN, never biased.
@@ -40,8 +41,14 @@ def rejection_sample(
     `attempt` works element by element, on two sets of random words and a pytree of parameters.
     The first round is outside the loop, so that its noise can be computed ahead of the parameters.
     """
-    first = _attempt_round(source, attempt, 0, parameters, shape)
-    return retry(source, attempt, parameters, first)
+
+    def draw(parameters: Parameters, lanes: Shape) -> Array:
+        first = _attempt_round(source, attempt, 0, parameters, lanes)
+        if lanes != shape:  # Spare lanes must not keep the loop going.
+            first = jnp.where(lax.iota(np.int32, lanes[0]) < math.prod(shape), first, 0)
+        return retry(source, attempt, parameters, first)
+
+    return in_lanes(draw, parameters, shape)
 
 
 def retry(source: Source, attempt: Attempt[Parameters], parameters: Parameters, x: Array) -> Array:
