@@ -20,7 +20,7 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-# When chains occupy the cores, XLA's own threads only get in their way.
+# When chains occupy the cores or arrays are small, XLA's own threads only get in their way.
 _ONE_THREAD: dict[str, Any] = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from gibbs_jax.driver.compiler import Compiler, remembered
-from gibbs_jax.driver.layout import LAPACK, Layout, group_size, suits_groups
+from gibbs_jax.driver.layout import LAPACK, Layout, choose_layout, group_size
 from gibbs_jax.driver.loop import Loop
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Code, Program
@@ -45,18 +45,16 @@ def kernels_for(
     chain: Chain, num_chains: int, thinning: int, platform: str, cores: int, pool: Executor
 ) -> Kernels:
     """Compile a chain's programs, unless programs of the same structure have been compiled."""
-    group, one_thread = group_size(platform, num_chains), 2 * num_chains > cores
+    group, spare_cores = group_size(platform, num_chains), cores >= 2 * num_chains
     setting = (platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable)
 
     def build() -> Kernels:
-        steps = [phase.step.code for phase in (chain.warmup, chain.sampling) if phase]
-        grouped = group > 1 and (platform != "cpu" or all(map(suits_groups, steps)))
-        layout = Layout(platform, group if grouped else 1, one_thread)
-        kernels = _compile(chain, thinning, layout, Compiler(platform, one_thread, pool))
+        layout = choose_layout(chain, platform, group, spare_cores)
+        kernels = _compile(chain, thinning, layout, Compiler(platform, layout.one_thread, pool))
         kernels.wait()
         return kernels
 
-    return remembered((jax.tree.structure(chain), thinning, group, one_thread, setting), build)
+    return remembered((jax.tree.structure(chain), thinning, group, spare_cores, setting), build)
 
 
 def _compile(chain: Chain, thinning: int, layout: Layout, compiler: Compiler) -> Kernels:

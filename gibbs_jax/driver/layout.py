@@ -17,12 +17,14 @@ from gibbs_jax.engine.staging import (
     power_of_two,
     working_bytes,
 )
+from gibbs_jax.engine.tracing import Chain
 
 # Bytes for a block of noise (on a CPU, within the L2 cache), and for the buffers of draws.
 _CPU_BYTES = 2**19, 2**22
 _ACCELERATOR_BYTES = 2**26, 2**28
 
-_MANY_CHAINS, _MAX_GROUP, _SMALL_SWEEP_BYTES = 64, 64, 2048
+_MANY_CHAINS, _MAX_GROUP = 64, 64
+_SMALL_BYTES, _LARGE_BYTES = 2**11, 2**21
 LAPACK = frozenset({"cholesky", "triangular_solve", "lu", "eigh", "qr", "geqrf", "svd"})
 # Under vmap, every chain pays for each branch and waits for the slowest loop.
 _BAD_IN_GROUPS = LAPACK | CALLBACKS | {"while", "cond"}
@@ -75,12 +77,27 @@ def group_size(platform: str, num_chains: int) -> int:
     return 1 if num_chains < _MANY_CHAINS else power_of_two(num_chains // 8, 1, _MAX_GROUP)
 
 
-def suits_groups(step: Code) -> bool:
-    """Whether a CPU runs this step faster for many chains at once than for one after another."""
-    loop = Stages(step, _CPU_BYTES[0] // _MAX_GROUP).loop
-    work = [node for node in loop if node.inputs]
-    is_small = working_bytes(work) <= _SMALL_SWEEP_BYTES
+def choose_layout(chain: Chain, platform: str, group: int, has_spare_cores: bool) -> Layout:
+    """On a CPU, small straight-line sweeps gain from groups, and large ones from XLA's threads."""
+    if platform != "cpu":
+        return Layout(platform, group, one_thread=False)
+    steps = [phase.step.code for phase in (chain.warmup, chain.sampling) if phase]
+    if group > 1:
+        others = _work(graph.ancestors([chain.init.code.outputs, chain.keep.code.outputs]))
+        if working_bytes(others) > _LARGE_BYTES or not all(map(_suits_groups, steps)):
+            group = 1
+    is_large = working_bytes(graph.ancestors(steps[-1].outputs)) > _LARGE_BYTES
+    return Layout(platform, group, one_thread=not (has_spare_cores and is_large))
+
+
+def _suits_groups(step: Code) -> bool:
+    work = _work(Stages(step, _CPU_BYTES[0] // _MAX_GROUP).loop)
+    is_small = working_bytes(work) <= _SMALL_BYTES
     return is_small and not any(graph.contains(node, _BAD_IN_GROUPS) for node in work)
+
+
+def _work(nodes: list[graph.Node]) -> list[graph.Node]:
+    return [node for node in nodes if node.inputs]
 
 
 def available_cores() -> int:

@@ -18,6 +18,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from gibbs_jax.engine.special import lgamma
+
 # Primitives that only wrap a body. Inlining drops a custom derivative, never changes a value.
 _CALLS = frozenset(
     {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
@@ -150,6 +152,8 @@ def bind(node: Node, arrays: Sequence[Any]) -> Any:
     """Run a node's own operation on arrays."""
     if node.op == "item":
         return arrays[0][node.params["index"]]
+    if node.op == "lgamma":
+        return lgamma(*arrays)
     if node.primitive is None:
         return node.params["function"](*arrays)
     return node.primitive.bind(*arrays, **node.primitive.get_bind_params(node.params))
