@@ -98,7 +98,7 @@ def update(
 
 
 def report(memory: Memory) -> dict[str, Array]:
-    """Figures since warm-up ended. A companion share above 1/2 says that the proposal stood down."""
+    """Figures since warm-up ended. A companion share over 1/2 means the proposal stood down."""
     companion = memory["companion"]
     return {
         "proposal acceptance rate": memory["accepted"] / (memory["updates"] - companion["updates"]),

@@ -56,7 +56,7 @@ def fit(key: Array, log_density: LogDensity, modes: Modes) -> Fit:
 
 
 def _laplace(modes: Modes) -> Proposal:
-    """One component for each of the heaviest modes. The spare ones copy the first, with no share."""
+    """One component for each of the heaviest modes. Spare ones copy the first, with no share."""
     size = modes.location.shape[1]
     spares = max(0, COMPONENTS - len(modes.log_mass))
     log_mass = jnp.pad(modes.log_mass, (0, spares), constant_values=-jnp.inf)

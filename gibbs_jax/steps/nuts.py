@@ -14,7 +14,7 @@ __all__ = ["report", "start", "update"]
 
 MAX_DENSE_SIZE = 50
 MAX_TREE_DEPTH = 10
-TARGET_ACCEPTANCE = 0.85
+TARGET_ACCEPTANCE = 0.8
 
 
 def start(x: Array) -> Memory:
