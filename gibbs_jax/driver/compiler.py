@@ -26,7 +26,7 @@ _ONE_THREAD: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 
-_MAX_REMEMBERED = 64
+_MAX_REMEMBERED = 128
 _remembered: OrderedDict[Hashable, Any] = OrderedDict()
 _lock = threading.Lock()
 
@@ -59,6 +59,11 @@ def remembered(key: Hashable, build: Callable[[], T]) -> T:
         if len(_remembered) > _MAX_REMEMBERED:
             _remembered.popitem(last=False)
     return found
+
+
+def forget() -> None:
+    with _lock:
+        _remembered.clear()
 
 
 class Compiler:

@@ -1,20 +1,22 @@
 """The compiled programs of a chain, remembered by their structure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from gibbs_jax.driver.compiler import Compiler, remembered
+from gibbs_jax.driver.compiler import Compiler, forget, remembered
 from gibbs_jax.driver.layout import LAPACK, Layout, choose_layout, group_size
 from gibbs_jax.driver.loop import Loop
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Code, Program
+from gibbs_jax.engine.state import same_structure
 from gibbs_jax.engine.tracing import Chain, Phase
 
+T = TypeVar("T")
 Compiled = Future[Callable[..., Any]]
 _INTEGER = jax.ShapeDtypeStruct((), np.int32)
 
@@ -38,7 +40,9 @@ class Kernels(NamedTuple):
     def wait(self) -> None:
         phases = [phase[1:] for phase in (self.warmup, self.sampling) if phase]
         for future in (self.start, *(future for phase in phases for future in phase if future)):
-            future.result()
+            if (error := future.exception()) is not None:
+                forget()  # The cause may pass, as a lack of memory does.
+                raise error
 
 
 def kernels_for(
@@ -48,33 +52,44 @@ def kernels_for(
     group, spare_cores = group_size(platform, num_chains), cores >= 2 * num_chains
     setting = (platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable)
 
-    def build() -> Kernels:
+    def once(parts: Any, details: Hashable, build: Callable[[], T]) -> T:
+        return remembered((jax.tree.structure(parts), details, setting), build)
+
+    def assemble() -> Kernels:
         layout = choose_layout(chain, platform, group, spare_cores)
-        kernels = _compile(chain, thinning, layout, Compiler(platform, layout.one_thread, pool))
+        compiler = Compiler(platform, layout.one_thread, pool)
+
+        def phase(phase: Phase, keep: Program | None, thinning: int) -> PhaseKernels:
+            build = partial(_compile_phase, phase, keep.code if keep else None, thinning, layout)
+            return once((phase, keep), (thinning, layout), partial(build, compiler))
+
+        # Each part is remembered too, so that another `keep` or `thinning` compiles only sampling.
+        build = partial(_compile_start, chain.seed.code, chain.init.code, layout, compiler)
+        start = once((chain.seed, chain.init), layout, build)
+        sampling, warmup = phase(chain.sampling, chain.keep, thinning), None
+        if chain.warmup is not None:
+            same = same_structure(chain.warmup, chain.sampling)
+            warmup = sampling if same else phase(chain.warmup, None, 1)
+        kernels = Kernels(layout, start, warmup, sampling, _uses_lapack(chain))
         kernels.wait()
         return kernels
 
-    return remembered((jax.tree.structure(chain), thinning, group, spare_cores, setting), build)
+    return once(chain, (thinning, group, spare_cores), assemble)
 
 
-def _compile(chain: Chain, thinning: int, layout: Layout, compiler: Compiler) -> Kernels:
-    # The longest compilation goes first, and the rest are lowered while it runs.
-    sampling = _compile_phase(chain.sampling, chain.keep.code, thinning, layout, compiler)
-    warmup = None
-    if chain.warmup is not None:
-        same = jax.tree.structure(chain.warmup) == jax.tree.structure(chain.sampling)
-        warmup = sampling if same else _compile_phase(chain.warmup, None, 1, layout, compiler)
+def _uses_lapack(chain: Chain) -> bool:
+    programs = jax.tree.leaves(chain, lambda part: isinstance(part, Program))
+    nodes = graph.ancestors([program.code.outputs for program in programs])
+    return any(graph.contains(node, LAPACK) for node in nodes)
 
-    seed, init = chain.seed.code, chain.init.code
-    start = compiler.submit(
+
+def _compile_start(seed: Code, init: Code, layout: Layout, compiler: Compiler) -> Compiled:
+    return compiler.submit(
         partial(_start, seed, init, layout),
         _like((seed.parameters, init.parameters)),
         _like(seed.inputs[0]),
         _like(seed.inputs[1], layout.axes),
     )
-    codes = [p.code for p in jax.tree.leaves(chain, lambda part: isinstance(part, Program))]
-    nodes = graph.ancestors([code.outputs for code in codes])
-    return Kernels(layout, start, warmup, sampling, any(graph.contains(n, LAPACK) for n in nodes))
 
 
 def _compile_phase(

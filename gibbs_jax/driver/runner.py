@@ -68,7 +68,7 @@ class Runner:
 
     def stacked(self, part: Callable[[Group], Any]) -> Any:
         """A part of every group, as NumPy arrays with one leading axis for the chains."""
-        join = np.stack if self._layout.group == 1 else np.concatenate
+        join: Any = np.stack if self._layout.group == 1 else np.concatenate
         parts = [without_keys(part(group)) for group in self.position.groups]
         return jax.tree.map(lambda *leaves: join(leaves)[: self._num_chains], *parts)
 

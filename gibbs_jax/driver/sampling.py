@@ -161,7 +161,7 @@ def _check_starts(sampler: Sampler, chain: Chain, runner: Runner, num_chains: in
     differ = any(node.variables & {*code.inputs} for node in jax.tree.leaves(code.outputs))
     leaves, tree = jax.tree.flatten(runner.stacked(lambda group: group.state))
     for number in range(num_chains if differ else 1):
-        sampler.check_start(tree.unflatten(leaf[number, ...] for leaf in leaves))
+        sampler.check_start(jax.tree.unflatten(tree, [leaf[number, ...] for leaf in leaves]))
 
 
 def _is_flat(outputs: Any) -> bool:
@@ -201,7 +201,7 @@ def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
     try:
         yield pool
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for a slow sweep.
+        pool.shutdown(wait=False)  # Ctrl-C does not wait for a slow sweep.
 
 
 @cache

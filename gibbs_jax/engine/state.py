@@ -23,6 +23,11 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     return named
 
 
+def same_structure(first: Any, second: Any) -> bool:
+    structure: Any = jax.tree.structure(first)
+    return structure == jax.tree.structure(second)
+
+
 def is_float(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
@@ -101,8 +106,8 @@ def checked_update(who: str, before: State, after: State, *, whole: bool = True)
         raise ValueError(
             f"{who} added {added[0]!r} to the state. Give it a starting value in `init`."
         )
-    tree = jax.tree.structure(after)
-    if whole and jax.tree.structure(before) != tree:
+    tree: Any = jax.tree.structure(after)
+    if whole and not same_structure(before, after):
         raise TypeError(
             f"{who} changed the structure of the state from {jax.tree.structure(before)} "
             f"to {tree}. Return the same containers that it is given."

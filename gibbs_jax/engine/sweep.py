@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 from jax import lax
 
-from gibbs_jax.engine.state import checked_update, strongly_typed
+from gibbs_jax.engine.state import checked_update, same_structure, strongly_typed
 from gibbs_jax.engine.step import (
     Key,
     State,
@@ -71,7 +71,7 @@ class Sweep:
     def _in_random_order(self, key: Key, state: State) -> State:
         count = len(self.steps)
         prepared = self.prepare(state)
-        if jax.tree.structure(prepared) != jax.tree.structure(state):
+        if not same_structure(prepared, state):
             state = prepared
         keys = split(key, count + 1)
         branches = [

@@ -15,7 +15,7 @@ from jax import lax
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
-from gibbs_jax.engine.state import checked_update, is_key, strongly_typed
+from gibbs_jax.engine.state import checked_update, is_key, same_structure, strongly_typed
 from gibbs_jax.engine.step import Key, State, Step, looped, preparer
 from gibbs_jax.random import fold_in, split
 
@@ -194,8 +194,8 @@ def _is_numeric(array: Any) -> bool:
 
 
 def _same(first: Step, second: Step) -> bool:
-    (leaves, tree), (other_leaves, other_tree) = jax.tree.flatten(first), jax.tree.flatten(second)
-    return tree == other_tree and all(a is b for a, b in zip(leaves, other_leaves, strict=True))
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return same_structure(first, second) and all(a is b for a, b in pairs)
 
 
 def _types(nodes: Any) -> Any:

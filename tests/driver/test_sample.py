@@ -119,8 +119,8 @@ def test_a_second_call_compiles_nothing_and_sees_changed_data(compilations):
     assert compilations
     compilations.clear()
     table[:] = 2
-    fit = sample(gj.Sampler({"x": 0.0}, sweep), num_samples=5000, num_warmup=4, num_chains=3)
-    assert fit.draws["x"][0, 0] == 30
+    fit = sample(gj.Sampler({"x": 0.0}, sweep), num_samples=5000, num_warmup=0, num_chains=3)
+    assert fit.draws["x"][0, 4] == 30
     assert not compilations
     scale = np.inf
     with pytest.raises(FloatingPointError):
