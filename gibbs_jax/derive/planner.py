@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gibbs_jax.derive import sufficient
 from gibbs_jax.derive.coordinates import free_shape
 from gibbs_jax.derive.model import Model, Site, Term, touching
-from gibbs_jax.derive.updates import centring, conjugate, gaussian
+from gibbs_jax.derive.updates import augmentation, centring, conjugate, gaussian, shrinkage
 from gibbs_jax.derive.updates.discrete import Enumeration, MarkovChains
 from gibbs_jax.derive.updates.gradients import Fitted, Hamiltonian, is_differentiable
 from gibbs_jax.derive.updates.interweaving import MAX_PARENT, NonCentred, Shift, is_effect
@@ -34,6 +34,7 @@ class Updates:
 def plan(model: Model, held: Collection[str], given: Collection[str], textbook: bool) -> Updates:
     """`held` sites have the user's own steps, and `given` ones the user's starting values."""
     result = Updates()
+    families = {factor.place.name: factor.family for factor in model.factors}
     fixed = {site.variable for site in model.sites if site.name in held}
     for sites in connected([site for site in model.sites if site.name not in held], model.terms):
         terms = touching(model.terms, *sites)
@@ -42,15 +43,19 @@ def plan(model: Model, held: Collection[str], given: Collection[str], textbook: 
             sites, terms, scalings = centring.centre(sites, terms, fixed)
         terms, compressed = sufficient.compress(sites, terms)
         result.compressed += compressed
+        regressions, sites = ([], sites) if textbook else shrinkage.find(sites, terms)
         exact, others = _by_conditionals(sites, terms)
-        closed = (
-            not textbook and not scalings and all(fixed.isdisjoint(t.log.variables) for t in terms)
+        closed = not (textbook or scalings or regressions) and all(
+            fixed.isdisjoint(term.log.variables) for term in terms
         )
         if closed and (fitted := _fitted(sites, terms, exact, others, given)):
             result.sweep.append(fitted)
             result.redraws += fitted.marginals
             continue
-        updates = exact + _fallbacks(others, terms)
+        if not textbook:
+            augmented, others = _by_augmentation(others, terms, families)
+            exact += augmented
+        updates = regressions + exact + _fallbacks(others, terms)
         if not textbook:
             updates += _moves(sites, terms, updates)
         result.sweep += [centring.Centred(updates, scalings)] if scalings else updates
@@ -129,6 +134,34 @@ def _jointly_normal(sites: Sequence[Site], terms: Sequence[Term]) -> list[list[S
                 part.append(site)
         groups += parts
     return groups
+
+
+def _by_augmentation(
+    sites: Sequence[Site], terms: Sequence[Term], families: Mapping[str, str]
+) -> tuple[list[Update], list[Site]]:
+    """Gaussian updates given auxiliary variables, and the sites that still need another update."""
+    schemes = dict(augmentation.SCALE_MIXTURES)
+    if _dimension(sites) > MAX_FITTED:
+        # Measured: slices match Polya-Gamma with one effect, and a probit's density is dearer.
+        effects = sum(map(is_effect, sites))
+        links = {"log_ndtr": effects >= 1, "softplus": effects >= 2}
+        schemes |= {kernel: augmentation.LINKS[kernel] for kernel in links if links[kernel]}
+    found = augmentation.auxiliaries(touching(terms, *sites), families, schemes)
+    augmented = [found[term].term if term in found else term for term in terms]
+    normal = [site for site in sites if found and Quadratic.find([site], augmented)]
+    updates: list[Update] = []
+    others = list(sites)
+    for group in _jointly_normal(normal, augmented):
+        used = [found[term] for term in touching(found, *group)]
+        linked = any(each.scheme in augmentation.LINKS.values() for each in used)
+        if linked and not any(map(is_effect, group)):
+            continue
+        if augmentation.weights_are_free(used, group) and (draws := gaussian.find(group, augmented)):
+            updates.append(augmentation.Augmented(draws, used))
+            # With rare events these draws barely move an intercept, so it keeps a second update.
+            kept = [site for site in group if linked and not is_effect(site)]
+            others = [site for site in others if site not in group or site in kept]
+    return updates, others
 
 
 def _dimension(sites: Sequence[Site]) -> int:

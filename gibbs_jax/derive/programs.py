@@ -8,12 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import register_pytree_node_class
 
 from gibbs_jax.derive.reading.reader import KEY
 from gibbs_jax.derive.sweep import State, Sweep
-from gibbs_jax.engine.program import Program
+from gibbs_jax.engine.program import Code, Program
 
 
 @register_pytree_node_class
@@ -75,15 +76,11 @@ class Programs:
 
     @cached_property
     def sweep(self) -> DerivedStep:
-        prepare = Program.trace(self.source.prepare, self._state)
-        return DerivedStep(prepare, self._looped(tune=False), Reporter(self.source.series.report))
+        return self._step(tune=False)
 
     @cached_property
     def warmup(self) -> DerivedStep:
-        if not self.source.series.tunes:
-            return self.sweep
-        reporter = Reporter(self.source.series.report)
-        return DerivedStep(self.sweep.prepare, self._looped(tune=True), reporter)
+        return self._step(tune=True)
 
     def values(self, names: tuple[str, ...]) -> Program:
         if names not in self._selections:
@@ -96,5 +93,21 @@ class Programs:
         outputs = self.init.code.outputs
         return jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), outputs)
 
-    def _looped(self, tune: bool) -> Program:
-        return Keyed.trace(partial(self.source.step, tune=tune), KEY, self._state)
+    @cached_property
+    def _prepare(self) -> Program:
+        return Program.trace(self.source.prepare, self._state)
+
+    @cached_property
+    def _flagged(self) -> tuple[Code, list[Any]]:
+        """The sweep with the flag that turns tuning on as its last leaf, and its other leaves."""
+        program = Program.trace(self.source.step, KEY, self._state, np.False_)
+        code, (key, state, flag) = program.code, program.code.inputs
+        return Code([*code.parameters, flag], (key, state), code.outputs, code.effects), program.data
+
+    def _step(self, tune: bool) -> DerivedStep:
+        if self.source.series.tunes:
+            looped = Keyed.trace(partial(self.source.step, tune=tune), KEY, self._state)
+        else:
+            code, data = self._flagged
+            looped = Keyed(code, [*data, np.asarray(tune)])
+        return DerivedStep(self._prepare, looped, Reporter(self.source.series.report))

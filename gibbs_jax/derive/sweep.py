@@ -10,7 +10,7 @@ The state is a dict of the sites that the sweep moves, and of four bookkeeping e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ from gibbs_jax.derive.errors import ModelError
 from gibbs_jax.derive.model import Env, Model, Role, Site
 from gibbs_jax.derive.plan import Block, Plan
 from gibbs_jax.derive.starts import ATTEMPTS, NO_FAILURE, RADIUS, Starts, check_given
-from gibbs_jax.derive.updates.update import Memory, Series, Update, keys_for
+from gibbs_jax.derive.updates.update import Flag, Memory, Series, Update, keys_for
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.step import Step, prepare, report, tuning
 
@@ -66,14 +66,19 @@ class Sweep:
             blocks.append(Block((site.name,), "forward draw", "no observation depends on it", True))
         return Plan(blocks)
 
+    @property
+    def _searches(self) -> bool:
+        """Whether a start could be invalid: it cannot where every update draws from a known law."""
+        risky = any(term.role != Role.DENSITY for term in self.model.terms)
+        return risky or self.series.reads_density
+
     def init(self, key: Array) -> State:
         search_key, start_key, redraw_key = random.split(key, 3)
         starts, count = Starts(self.model, self.given), self.series.starts
-        risky = any(term.role != Role.DENSITY for term in self.model.terms)
         failure = jnp.int32(NO_FAILURE)
         if not self.model.sites:
             stacked: Env = {}
-        elif risky or not all(block.exact for block in self.series.blocks):
+        elif self._searches:
             entries, failures = jax.vmap(starts.search)(random.split(search_key, count))
             stacked, failure = starts.environment(entries), failures[0]
         else:
@@ -90,7 +95,7 @@ class Sweep:
     def prepare(self, state: State) -> State:
         return state | {"_tuning": self.series.refresh(self._env(state), state["_tuning"])}
 
-    def step(self, key: Array, state: State, tune: bool) -> State:
+    def step(self, key: Array, state: State, tune: Flag) -> State:
         key, redraw_key = random.split(key) if self.redraws else (key, key)
         env = self._env(state)
         memory = self.series(key, env, state["_tuning"], tune)
@@ -102,7 +107,7 @@ class Sweep:
             env = self.completed(jax.random.wrap_key_data(state["_key"], impl="threefry2x32"), env)
         nodes = self.model.reported | self.model.completed
         values = graph.evaluate({name: nodes[name] for name in names}, env)
-        if self.model.checks or self.series.tunes:  # Under `jit` nothing can be raised.
+        if self.model.checks or self._searches:  # Under `jit` nothing can be raised.
             failed = state["_failure"] != NO_FAILURE
             values = {
                 k: jnp.where(failed, jnp.nan, x) if x.dtype.kind == "f" else x
@@ -183,6 +188,8 @@ def _by_step(model: Model, steps: Mapping[str, Step]) -> list[tuple[Step, list[S
 class _Written(Update):
     """A step of the user's. It sees a plain dict of all latent sites, drawn afresh if need be."""
 
+    reads_density = True
+
     def __init__(self, step: Step, sites: list[Site], sweep: Sweep) -> None:
         self.step, self.sites, self.sweep = step, sites, sweep
         self.tunes = tuning(step) is not step
@@ -198,10 +205,10 @@ class _Written(Update):
         seen = self._seen(key, env)
         return {name: x for name, x in prepare(self.step, dict(seen)).items() if name not in seen}
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         first, second = random.split(key)
         seen = self._seen(first, env)
-        step: Callable[..., State] = tuning(self.step) if tune else self.step
+        step = tuning(self.step) if self.tunes and tune else self.step
         after = step(second, prepare(self.step, seen | memory))
         own = {site.name for site in self.sites}
         for name in seen.keys() - own:

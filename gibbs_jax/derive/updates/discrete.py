@@ -84,6 +84,8 @@ def _with_one_index(node: Node) -> Node:
 class Enumeration(Conditional):
     """Weighs every value of each element. It is an exact draw where the elements are independent."""
 
+    reads_density = True
+
     @classmethod
     def find(cls, site: Site, terms: Sequence[Term]) -> Enumeration | None:
         values = value_range(site)
@@ -140,6 +142,8 @@ class Enumeration(Conditional):
 
 class MarkovChains(Conditional):
     """Elements that are coupled only along paths, whichever sites they belong to."""
+
+    reads_density = True
 
     @classmethod
     def find(cls, sites: Sequence[Site], terms: Sequence[Term]) -> MarkovChains | None:

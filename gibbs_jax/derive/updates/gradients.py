@@ -32,7 +32,7 @@ def is_differentiable(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
 class Joint(Update):
     """A kernel from `steps` on the block's unconstrained vector."""
 
-    tunes = True
+    tunes = reads_density = True
     coordinates: Coordinates
     marginals: Sequence[Conditional] = ()
 

@@ -56,6 +56,7 @@ class NonCentred(Sliced):
         self.form = None
         if self.stretch is not None and parent.variable not in loc.variables | shape.variables:
             self.form = Quadratic.find([effect], self.children)
+        self.reads_density = self.form is None
         reason = f"{parent.name} also moves with the standardised {effect.name} held still"
         self.blocks = [Block((parent.name, effect.name), "interweaving", reason)]
 

@@ -13,7 +13,7 @@ from gibbs_jax.derive.model import Env, Site, Term, log_density, touching
 from gibbs_jax.derive.plan import Block
 from gibbs_jax.derive.updates.conjugate import Messages
 from gibbs_jax.derive.updates.schedule import Schedule
-from gibbs_jax.derive.updates.update import Memory, Update, names, sources
+from gibbs_jax.derive.updates.update import Flag, Memory, Update, names, sources
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.steps.elliptical import elliptical_slice_update
 from gibbs_jax.steps.slice import discrete_slice_update, slice_update, tune_width
@@ -22,17 +22,15 @@ from gibbs_jax.steps.slice import discrete_slice_update, slice_update, tune_widt
 class Sliced(Update):
     """Keeps a slice width for each element of an array of `shape`."""
 
-    tunes = True
+    reads_density = True
     shape: tuple[int, ...]
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         return {"width": jnp.ones(self.shape), "count": jnp.zeros((), jnp.int32)}
 
-    def tuned(self, memory: Memory, old: Array, new: Array, tune: bool) -> Memory:
-        if not tune:
-            return memory
+    def tuned(self, memory: Memory, old: Array, new: Array, tune: Flag) -> Memory:
         width = tune_width(memory["width"], old, new, memory["count"])
-        return {"width": width, "count": memory["count"] + 1}
+        return {"width": jnp.where(tune, width, memory["width"]), "count": memory["count"] + tune}
 
 
 def by_colour(
@@ -72,7 +70,7 @@ class Slice(Sliced):
             reason = "the prior is not conjugate" + f", but {summed} adds up first" * bool(summed)
         self.blocks = [Block((site.name,), "slice", reason + self.schedule.describe())]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         coefficients = self.messages.coefficients(env)
 
         def density(free: Array, colour: Array | int) -> Array:
@@ -95,7 +93,7 @@ class DiscreteSlice(Sliced):
         reason = "too many values to enumerate" + self.schedule.describe()
         self.blocks = [Block((site.name,), "discrete slice", reason)]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         def density(x: Array, colour: Array | int) -> Array:
             return self.schedule.by_element(env | {self.site.variable: x}, colour)
 
@@ -113,7 +111,7 @@ class CoordinateSlice(Sliced):
         self.shape = (self.coordinates.size,)
         self.blocks = [Block(names(sites), "slice", f"{reason}; one element at a time")]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         def density(vector: Array) -> Array:
             moved, jacobian = self.coordinates.at(vector, env)
             return log_density(self.coordinates.terms, moved) + jacobian
@@ -141,6 +139,8 @@ def one_by_one(key: Array, density: Callable[[Array], Array], x: Array, width: A
 class Elliptical(Update):
     """Elliptical slice sampling, which follows a Gaussian prior however correlated it is."""
 
+    reads_density = True
+
     @classmethod
     def find(cls, site: Site, terms: Sequence[Term]) -> Elliptical | None:
         if site.family not in ("Normal", "MultivariateNormal") or site.weighted:
@@ -154,7 +154,7 @@ class Elliptical(Update):
         reason = f"a Gaussian prior that is not conjugate to {sources(likelihood)}"
         self.blocks = [Block((site.name,), "elliptical slice", reason)]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         site = self.site
         prior = evaluate(dict(site.parameters), env)
         first, second = random.split(key)

@@ -15,11 +15,17 @@ from gibbs_jax.derive.plan import Block
 Memory = Any  # An update's own part of the state: a pytree of tuning and counters.
 
 
+Flag = Any  # A bool, or a traced one.
+
+
 class Update:
     """A Markov kernel on some sites. It reads them from an environment and writes them back."""
 
     blocks: list[Block]
-    tunes = False  # Whether warm-up differs from sampling.
+    # Whether warm-up is other code than sampling. If no update says so, one compilation serves
+    # both, and `tune` is a traced flag.
+    tunes = False
+    reads_density = False  # Whether it needs a start of finite density, as no closed form does.
     starts = 1  # How many starting points `start` wants to see.
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
@@ -30,7 +36,7 @@ class Update:
         """Recompute what the memory caches about the current point."""
         return memory
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         raise NotImplementedError
 
     def report(self, memory: Memory) -> dict[str, Array]:
@@ -57,7 +63,7 @@ class Conditional(Update):
         """The sum of `terms` with the sites integrated out, up to a constant."""
         raise NotImplementedError
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         env.update(self.draw(key, env))
         return memory
 
@@ -69,6 +75,7 @@ class Series(Update):
         self.updates = list(updates)
         self.blocks = [block for update in self.updates for block in update.blocks]
         self.tunes = any(update.tunes for update in self.updates)
+        self.reads_density = any(update.reads_density for update in self.updates)
         self.starts = max((update.starts for update in self.updates), default=1)
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
@@ -78,7 +85,7 @@ class Series(Update):
     def refresh(self, env: Env, memory: Memory) -> Memory:
         return [update.refresh(env, own) for update, own in zip(self.updates, memory, strict=True)]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         triples = zip(self.updates, keys_for(key, self.updates), memory, strict=True)
         return [update(own_key, env, own, tune) for update, own_key, own in triples]
 
