@@ -12,6 +12,7 @@ from numpyro.distributions import biject_to
 from numpyro.infer.util import potential_energy
 
 from gibbs_jax.checks.density import JointDensity, Values
+from gibbs_jax.checks.support import log_support
 from gibbs_jax.diagnostics.elements import element_name
 
 
@@ -74,11 +75,16 @@ class Coordinates:
 
         values = self.joint.completed(values)
         model = handlers.substitute(self.joint.model, values)
-        with numpyro.validation_enabled(True), handlers.trace() as sites:
+        with numpyro.validation_enabled(False), handlers.trace() as sites:
             energy = potential_energy(model, (), self.joint.data, unconstrained)
         computed = {
             name: site["value"]
             for name, site in sites.items()
             if name in unconstrained or site["type"] == "deterministic"
         }
-        return log_jacobian - energy, values | computed
+        bounds = sum(
+            log_support(site)
+            for name, site in sites.items()
+            if site["type"] == "sample" and name not in unconstrained
+        )
+        return log_jacobian + bounds - energy, values | computed

@@ -11,9 +11,9 @@ from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.distributions.transforms import IdentityTransform, Transform
 from numpyro.infer.util import compute_log_probs
-from numpyro.primitives import Messenger
 
 from gibbs_jax.checks.compiling import quick_jit
+from gibbs_jax.checks.support import log_support, missing_entries
 from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
 from gibbs_jax.engine.state import upcast
 
@@ -28,11 +28,12 @@ class Gaps(NamedTuple):
 
     site: str
     observed: np.ndarray
+    where: np.ndarray
     to_support: Transform
 
     def filled(self, missing: jax.Array) -> jax.Array:
         known = np.nan_to_num(self.observed).astype(missing.dtype)
-        flat = jnp.ravel(known).at[np.flatnonzero(np.isnan(self.observed))].set(jnp.ravel(missing))
+        flat = jnp.ravel(known).at[np.flatnonzero(self.where)].set(jnp.ravel(missing))
         return flat.reshape(known.shape)
 
 
@@ -51,14 +52,14 @@ class JointDensity:
     def __init__(self, model: Model, data: Data | None) -> None:
         data = {} if data is None else data
         check_arguments(model, data)
-        self.original = model
-        self.model = _JaxObservations(model)
+        self.model = model
         self.data = jax.tree.map(_in_float64, snapshot(data))
         self.unknowns: dict[str, Unknown] = {}
         self.size = 1  # of all sites together: a measure of what one evaluation costs
 
-        self.observed = jax.tree.map(np.asarray, quick_jit(lambda: self._survey({}))())
-        if partial := {name: x for name, x in self.observed.items() if np.isnan(x).any()}:
+        self.observed: dict[str, np.ndarray] = {}
+        self.observed, missing = jax.tree.map(np.asarray, quick_jit(lambda: self._survey({}))())
+        if partial := {name: where for name, where in missing.items() if where.any()}:
             jax.eval_shape(lambda: self._survey(partial))
 
     def sample_sites(self, model: Model, data: Data | None = None) -> dict[str, Message]:
@@ -72,16 +73,20 @@ class JointDensity:
         model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=_placeholder)
         return self.sample_sites(model)
 
-    def _survey(self, partial: dict[str, np.ndarray]) -> Values:
-        """Note the unknowns, and return the observations."""
+    def _survey(self, partial: dict[str, np.ndarray]) -> tuple[Values, Values]:
+        """Note the unknowns, and return the observations and where they are missing."""
         sites = self.placeholder_run()
         self.size = max(1, sum(int(np.size(site["value"])) for site in sites.values()))
         for name, site in sites.items():
             if name in partial:
-                self.unknowns[f"{name}_missing"] = _describe_missing(site, partial[name])
+                self.unknowns[f"{name}_missing"] = _describe_missing(
+                    site, self.observed[name], partial[name]
+                )
             elif not site["is_observed"]:
                 self.unknowns[name] = _describe(site)
-        return {name: site["value"] for name, site in sites.items() if site["is_observed"]}
+        observed = {name: site for name, site in sites.items() if site["is_observed"]}
+        values = {name: site["value"] for name, site in observed.items()}
+        return values, {name: missing_entries(site) for name, site in observed.items()}
 
     def completed(self, values: Values) -> Values:
         """`values` and each observed site whose missing entries they hold, filled in."""
@@ -96,10 +101,11 @@ class JointDensity:
         return values | {n: s["value"] for n, s in sites.items() if s["type"] == "deterministic"}
 
     def terms(self, values: Values, data: Data | None = None) -> dict[str, jax.Array]:
-        """Each site's log density. Validation makes it -inf outside the site's support."""
-        with numpyro.validation_enabled(True):
+        """Each site's log density, which is -inf outside its support."""
+        with numpyro.validation_enabled(False):
             arguments = dict(self.data if data is None else data)
-            return compute_log_probs(self.model, (), arguments, self.completed(values))[0]
+            terms, sites = compute_log_probs(self.model, (), arguments, self.completed(values))
+        return {name: term + log_support(sites[name]) for name, term in terms.items()}
 
     def __call__(self, values: Values) -> jax.Array:
         return sum(self.terms(values).values(), jnp.zeros(()))
@@ -112,14 +118,6 @@ class JointDensity:
                 f"It needs one for each of: {', '.join(self.unknowns)}."
             )
         return {name: upcast(jnp.asarray(values[name])) for name in self.unknowns}
-
-
-class _JaxObservations(Messenger):
-    """NumPyro's support checks fail on a NumPy observation whose bounds are traced."""
-
-    def process_message(self, msg: Message) -> None:
-        if msg["type"] == "sample" and msg["is_observed"]:
-            msg["value"] = jnp.asarray(upcast(msg["value"]))
 
 
 def _in_float64(value: Any) -> Any:
@@ -148,9 +146,9 @@ def _describe(site: Message) -> Unknown:
     return Unknown(jnp.shape(site["value"]), support.is_discrete, levels)
 
 
-def _describe_missing(site: Message, observed: np.ndarray) -> Unknown:
+def _describe_missing(site: Message, observed: np.ndarray, where: np.ndarray) -> Unknown:
     # Under bounds that may depend on other sites, the density is left to rule values out.
     support = site["fn"].support
     fixed = not (support.is_discrete or support.event_dim or jax.tree.leaves(support))
-    gaps = Gaps(site["name"], observed, biject_to(support) if fixed else IdentityTransform())
-    return _describe(site)._replace(shape=(int(np.isnan(observed).sum()),), gaps=gaps)
+    gaps = Gaps(site["name"], observed, where, biject_to(support) if fixed else IdentityTransform())
+    return _describe(site)._replace(shape=(int(where.sum()),), gaps=gaps)

@@ -6,6 +6,7 @@ values and the data has the same law before and after, and the replicates are in
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -75,22 +76,60 @@ def check_joint(
                 "which tests the same updates, or lower num_replicates."
             )
         try:
-            simulate = Simulator(joint)
-            given = _sampler_for_data(joint, sampler)
-            replicate = jax.vmap(
-                lambda keys: _replicate(keys, simulate, given, num_warmup, num_sweeps)
+            rng = generator(key)
+            before, simulated = _joint_draws(rng, joint, num_replicates)
+            sweeps = partial(
+                _replicate, joint, _sampler_for_data(joint, sampler), num_warmup, num_sweeps
             )
-            batches = -(-num_replicates * joint.size // max(BATCH_VALUES, joint.size))
-            keys = new_keys(generator(key), batches, -(-num_replicates // batches), 4)
-            results = quick_jit(lambda keys: lax.map(replicate, keys))(keys)
-            return _judge(*jax.tree.map(lambda x: np.concatenate(np.asarray(x)), results))
+            count = len(jax.tree.leaves(before)[0])
+            latent, terms = _in_batches(sweeps, joint, new_keys(rng, count, 3), before, simulated)
+            averages = {name: x.reshape(count, -1).mean(axis=1) for name, x in simulated.items()}
+            return _judge(latent, terms, averages)
         except Inconclusive as doubt:
             return Report(TITLE, "inconclusive", str(doubt))
 
 
+def _in_batches(function: Callable[..., Any], joint: JointDensity, *rows: Any) -> Any:
+    """`function` of each row of its arguments, a batch at a time so that memory stays bounded."""
+    count = len(rows[0])
+    batches = -(-count // max(1, BATCH_VALUES // joint.size))
+    padded = np.resize(np.arange(count), (batches, -(-count // batches)))
+    mapped = quick_jit(
+        lambda rows: lax.map(
+            lambda batch: jax.vmap(function)(*jax.tree.map(lambda x: x[batch], rows)), padded
+        )
+    )
+    return jax.tree.map(lambda x: np.concatenate(np.asarray(x))[:count], mapped(rows))
+
+
+def _joint_draws(
+    rng: np.random.Generator, joint: JointDensity, count: int
+) -> tuple[Values, Values]:
+    """Latent values and data from the model, less the very few that float64 cannot hold."""
+    simulate = Simulator(joint)
+
+    def draw(key: jax.Array) -> tuple[Any, ...]:
+        latent, simulated, generative = simulate(key)
+        terms = joint.terms(latent, joint.data | simulated)
+        return (latent, simulated), generative, jnp.isfinite(sum(terms.values()))
+
+    draws, generative, usable = _in_batches(draw, joint, new_keys(rng, count))
+    if not generative.all():
+        raise Inconclusive(
+            "The observed data also serve as predictors or set a prior, so the model cannot be "
+            "simulated. Pass those as arguments of their own, or use cross_check."
+        )
+    if 1 - usable.mean() > MAX_OVERFLOW_SHARE:
+        raise Inconclusive(
+            f"{1 - usable.mean():.1%} of the draws from the prior overflow or underflow. Check "
+            "the model with narrower priors, which tests the same updates."
+        )
+    return jax.tree.map(lambda x: x[usable], draws)
+
+
 def _sampler_for_data(joint: JointDensity, sampler: Any) -> Callable[[Values], Sampler]:
     if sampler is None:
-        sampler = derive(joint.original, joint.data)
+        sampler = derive(joint.model, joint.data)
     if hasattr(sampler, "with_data"):
         return sampler.with_data
     if not callable(sampler):
@@ -102,15 +141,16 @@ def _sampler_for_data(joint: JointDensity, sampler: Any) -> Callable[[Values], S
 
 
 def _replicate(
-    keys: jax.Array,
-    simulate: Simulator,
+    joint: JointDensity,
     sampler_for: Callable[[Values], Sampler],
     num_warmup: int,
     num_sweeps: int,
-) -> tuple[Values, Values, Values, jax.Array]:
-    """Latent values and log density terms, each before and after, and a summary of the data."""
-    simulation_key, start_key, warmup_key, sweep_key = keys
-    before, simulated, generative = simulate(simulation_key)
+    keys: jax.Array,
+    before: Values,
+    simulated: Values,
+) -> tuple[Values, Values]:
+    """The latent values and the sites' log densities, each before and after the sweeps."""
+    start_key, warmup_key, sweep_key = keys
     sampler = sampler_for(simulated)
 
     # The tuning sees the data but not the latent values, so it cannot upset their law.
@@ -121,9 +161,7 @@ def _replicate(
     after = {site: values[site] for site in before}
 
     latent = jax.tree.map(lambda *ends: jnp.stack(ends), before, after)
-    terms = jax.vmap(lambda x: simulate.joint.terms(x, simulate.joint.data | simulated))(latent)
-    averages = {name: jnp.mean(value, dtype=float) for name, value in simulated.items()}
-    return latent, terms, averages, generative
+    return latent, jax.vmap(lambda x: joint.terms(x, joint.data | simulated))(latent)
 
 
 def _with_values(sampler: Any, state: State, values: Values) -> State:
@@ -138,31 +176,17 @@ def _with_values(sampler: Any, state: State, values: Values) -> State:
     return prepare(sampler.sweep, {**state, **typed})
 
 
-def _judge(latent: Values, terms: Values, averages: Values, generative: np.ndarray) -> Report:
-    if not generative.all():
-        raise Inconclusive(
-            "The observed data also serve as predictors or set a prior, so the model cannot be "
-            "simulated. Pass those as arguments of their own, or use cross_check."
-        )
-    log_density = np.sum(list(terms.values()), axis=0)
-    usable = np.isfinite(log_density[:, 0])
-    if 1 - usable.mean() > MAX_OVERFLOW_SHARE:
-        raise Inconclusive(
-            f"{1 - usable.mean():.1%} of the draws from the prior overflow or underflow. Check "
-            "the model with narrower priors, which tests the same updates."
-        )
-    broken = [site for site, term in terms.items() if not np.isfinite(term[usable, 1]).all()]
-    if broken:
-        count = np.sum(~np.isfinite(log_density[usable, 1]))
+def _judge(latent: Values, terms: Values, averages: Values) -> Report:
+    finite = np.isfinite(list(terms.values())).all(axis=(0, 2))
+    if broken := [site for site, term in terms.items() if not np.isfinite(term).all()]:
         reason = (
-            f"In {count:,} of {usable.sum():,} replicates, the sweeps ended where the log density "
-            f"of {quoted(broken)} is not finite."
+            f"In {np.sum(~finite):,} of {len(finite):,} replicates, the sweeps ended where the "
+            f"log density of {quoted(broken)} is not finite."
         )
         return Report(TITLE, "failed", reason, tuple(broken))
 
-    latent, terms, averages = jax.tree.map(lambda x: x[usable], (latent, terms, averages))
     evidence = weigh(_changes(latent, terms, averages), FALSE_ALARM_RATE)
-    basis = f"the joint distribution over {usable.sum():,} simulated data sets. {evidence}"
+    basis = f"the joint distribution over {len(finite):,} simulated data sets. {evidence}"
     if evidence.rejects:
         reason = f"The sweeps changed {basis}"
         return Report(TITLE, "failed", reason, sites_at_fault(evidence), evidence)

@@ -92,12 +92,16 @@ class Tally:
         """Symmetric proposals: most move one element, and the others the whole block."""
         count, discrete = len(difference), self.space.discrete
         element = rng.choice(np.flatnonzero(self.owned), count)
-        single = difference[np.arange(count), element] * np.where(discrete[element], 1, 1.7)
+        # A plain difference of draws crosses between modes; a longer one is better within a mode.
+        stretch = rng.choice([1, 1.7], count)
+        single = difference[np.arange(count), element] * np.where(discrete[element], 1, stretch)
         # Steps that do not come from the draws reach levels which the draws never visit.
         blind = rng.choice([-1, 1], count) * rng.geometric(0.7, count)
         single = np.where(discrete[element] & (single == 0), blind, single)
         whole = rng.random(count) < (0.25 if self.owned.sum() > 1 else 0)
-        jump = difference * np.where(discrete, 1, 1.7 / np.sqrt(max(1, len(self.real))))
+        jump = difference * np.where(
+            discrete, 1, rng.choice([1, 1.7 / np.sqrt(max(1, len(self.real)))], (count, 1))
+        )
         jump[~whole] = 0
         jump[~whole, element[~whole]] = single[~whole]
         return jump

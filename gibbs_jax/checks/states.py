@@ -18,7 +18,7 @@ def valid_states(
     rng: np.random.Generator, joint: JointDensity, sweeps: Sequence[int]
 ) -> list[Values]:
     """The derived sampler's dispersed starts, each after the given number of sweeps."""
-    sampler = derive(joint.original, joint.data)
+    sampler = derive(joint.model, joint.data)
 
     @quick_jit
     def run(start_key: Key, sweep_key: Key, count: jax.Array) -> tuple[State, Values]:

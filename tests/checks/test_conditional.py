@@ -5,6 +5,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 
 from gibbs_jax import derive, random
 from gibbs_jax.checks import check_conditional
@@ -111,6 +112,23 @@ def update_top(error):
     return lambda key, state: {"top": np.abs(Y).max() * random.uniform(key) ** (-1 / (12 + error))}
 
 
+def two_modes():
+    numpyro.sample(
+        "root",
+        dist.MixtureSameFamily(
+            dist.Categorical(np.ones(2) / 2), dist.Normal(np.array([-8.0, 8.0]))
+        ),
+    )
+
+
+def update_root(error):
+    def step(key, state):
+        side, noise = random.normal(key, (2,))
+        return {"root": 8 * jnp.sign(side + error) + noise}
+
+    return step
+
+
 def gapped():
     numpyro.sample("x", dist.LogNormal(0, 1), obs=np.array([1.0, np.nan]))
 
@@ -131,6 +149,7 @@ CASES = {
     "precision": (precision_model, update_precision, 0.03, [{"precision": np.eye(2)}]),
     "z": (mixture, update_z, 0.1, [{"z": np.zeros(10, int)}]),
     "top": (bounded, update_top, 0.5, [{"top": 9.0}]),
+    "root": (two_modes, update_root, 0.05, [{"root": 0.0}]),
     "x_missing": (gapped, update_x, 0.02, [{"x_missing": np.ones(1)}]),
 }
 
@@ -187,3 +206,18 @@ def test_a_derived_step_passes_at_states_found_for_vague_priors():
     report = check_conditional(0, step, vague, data, num_draws=40_000)
     assert report.passed, report
     assert "ratio is 1" in report.reason
+
+
+def test_labels_in_a_scan_keep_to_their_support_and_masked_nan_is_not_missing():
+    def chain(y):
+        def step(previous, _):
+            z = numpyro.sample("z", dist.Categorical(jnp.array([[0.7, 0.3], [0.4, 0.6]])[previous]))
+            return z, z
+
+        z = scan(step, 0, None, length=3)[1]
+        numpyro.sample("y", dist.Normal(z, 1).mask(~np.isnan(y)), obs=y)
+
+    data = {"y": np.array([0.2, np.nan, 1.0])}
+    step = derive(chain, data).conditional("z")
+    report = check_conditional(0, step, chain, data, states=[{"z": [0, 0, 0]}], num_draws=10_000)
+    assert report.passed, report
