@@ -14,9 +14,10 @@ from jax.experimental.compilation_cache import compilation_cache
 
 T = TypeVar("T")
 
+_LEVEL = "xla_backend_optimization_level"
 # Options come and go between versions of XLA, so each is used only where it is accepted.
 _CPU_OPTIONS: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,
+    _LEVEL: 1,
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
@@ -77,13 +78,21 @@ class Compiler:
             self._options = _accepted(tuple(wanted.items()))
 
     def submit(
-        self, function: Callable[..., Any], *examples: Any, donate: Sequence[int] = ()
+        self,
+        function: Callable[..., Any],
+        *examples: Any,
+        donate: Sequence[int] = (),
+        is_hot: bool = False,
     ) -> Future[Callable[..., Any]]:
+        """A hot function is worth a tenth more compile time for a tenth less run time."""
+        options = dict(self._options)
+        if is_hot and _LEVEL in options:
+            options[_LEVEL] = 2
         lowered = jax.jit(function, donate_argnums=tuple(donate)).lower(*examples)
 
         def compiled() -> Callable[..., Any]:
             with jax.enable_x64(True):
-                return lowered.compile(self._options)
+                return lowered.compile(options)
 
         return self._pool.submit(compiled)
 

@@ -105,7 +105,15 @@ def _compile_phase(
 
     span = [_INTEGER] * 3
     advance = compiler.submit(
-        loop.advance, (data, keep_data), invariants, key, state, records, *span, donate=[4]
+        loop.advance,
+        (data, keep_data),
+        invariants,
+        key,
+        state,
+        records,
+        *span,
+        donate=[4],
+        is_hot=bool(keep),
     )
     enter = finish = None
     if invariants or prepare.effects or prepare.outputs != prepare.inputs[0]:
