@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gibbs_jax import random
@@ -129,7 +130,7 @@ def _em_step(proposal: Proposal, seen: Parts, excess: Array, pace: Array) -> tup
     """
     share, scale, heavy = proposal["share"], proposal["scale"], proposal["heavy"]
     size = scale.shape[-1]
-    eye = jnp.eye(size, dtype=scale.dtype)
+    eye = np.eye(size, dtype=scale.dtype)
     densities = seen.densities(heavy)
     excess = (excess / jnp.sum(densities, axis=1))[:, None]
     gained = jnp.sum(excess * densities, axis=0)
@@ -143,10 +144,10 @@ def _em_step(proposal: Proposal, seen: Parts, excess: Array, pace: Array) -> tup
     stretch = jnp.einsum("nki,nkj->kij", score, seen.z) - gained[:, None, None] * eye
     stretch = pace * stretch / (mass + size * (size + 1) / 2 / BATCH)[:, None, None]
     stretch = stretch / jnp.maximum(1, jnp.linalg.norm(stretch, axis=(1, 2), keepdims=True))
-    # The whitened covariance becomes I + stretch to first order, and stays positive definite.
-    root = eye + stretch / 2
+    # To first order this is the Cholesky factor of I + stretch. Its diagonal is at least 1/2.
+    root = eye + stretch * (np.tri(size, dtype=scale.dtype) - eye / 2)
     return (
         jnp.maximum(share + pace * gained, share / 4),
         proposal["location"] + jnp.sum(scale * shift[:, None], axis=-1),
-        scale @ lax.linalg.cholesky(root @ root.mT, symmetrize_input=False),
+        jnp.sum(scale[..., None] * root[:, None], axis=2),
     )

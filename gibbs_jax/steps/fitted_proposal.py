@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from gibbs_jax.steps.hamiltonian import Noise
@@ -43,7 +44,7 @@ def assemble(
     """Arrays have one row a component. `log_mass` estimates the target's normalising constant."""
     size = location.shape[1]
     share = share / jnp.sum(share)
-    eye = jnp.broadcast_to(jnp.eye(size, dtype=scale.dtype), scale.shape)
+    eye = np.broadcast_to(np.eye(size, dtype=scale.dtype), scale.shape)
     log_volume = jnp.sum(jnp.log(jnp.abs(jnp.sum(scale * eye, axis=2))), axis=1)
     return {
         "share": share,
@@ -61,7 +62,7 @@ def draw(proposal: Proposal, noise: Noise) -> Array:
     share = proposal["share"]
     uniform = jnp.exp(-noise.exponential[0])
     # The uniform picks a component, and its place in that component's interval picks the part.
-    order = jnp.arange(len(share))
+    order = np.arange(len(share))
     below = jnp.sum(share * (order < order[:, None]), axis=1)
     chosen = jnp.max(jnp.where((uniform >= below) & (share > 0), order, 0))
 

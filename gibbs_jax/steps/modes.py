@@ -87,7 +87,7 @@ def _widen(starts: Array) -> Array:
 def _climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
     """A local maximum, its log density, and a square root of the inverse curvature there."""
     size, limit = len(x), 200 + 20 * len(x)
-    columns = jnp.arange(size)
+    columns = np.arange(size)
 
     def advance(search: _Search) -> _Search:
         probing = search.probe >= 0
@@ -135,7 +135,7 @@ def _climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
 
     # With no gradient yet, the first step has length zero and only evaluates the start.
     one, none = jnp.ones((), x.dtype), jnp.zeros((), jnp.int32)
-    eye = jnp.eye(size, dtype=x.dtype)
+    eye = jnp.asarray(np.eye(size), x.dtype)
     search = _Search(x, -jnp.inf * one, jnp.zeros_like(x), eye, one, none - 1, 0 * one, none)
     search = lax.while_loop(lambda search: search.evaluations < limit, advance, search)
     return search.x, search.height, search.scale
