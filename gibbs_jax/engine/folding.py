@@ -6,14 +6,16 @@ a rule here runs in JAX.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
-from gibbs_jax.engine.graph import Node, ancestors, bind
+from gibbs_jax.engine.graph import Node, ancestors, bind, has_value
 
 Rule = Callable[..., Any]
 
@@ -22,7 +24,7 @@ def fold(outputs: Any, env: Mapping[Node, Any] | None = None) -> Any:
     """The NumPy values of a pytree of nodes, given NumPy values for their variables."""
     values = dict(env or {})
     wanted = set(jax.tree.leaves(outputs))
-    order = ancestors(outputs, stop=values, through_values=False)
+    order = ancestors(outputs, stop=values, is_leaf=has_value)
     todo = [node for node in order if node not in values]
     uses = Counter(source for node in todo if node.value is None for source in node.inputs)
     with np.errstate(all="ignore"):
@@ -77,6 +79,10 @@ def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> An
 
 
 def _convert(x: Any, *, new_dtype: Any, **_: Any) -> Any:
+    if x.dtype.kind == "f" and np.dtype(new_dtype).kind in "iu":  # XLA saturates; NumPy wraps.
+        limits = np.iinfo(new_dtype)
+        if not np.all((x >= limits.min) & (x < limits.max)):
+            return NotImplemented
     return x.astype(new_dtype, copy=False)
 
 
@@ -90,54 +96,97 @@ def _window(shape: Any, starts: Any, sizes: Any) -> tuple[slice, ...]:
 
 
 def _gather(x: Any, at: Any, *, dimension_numbers: Any, slice_sizes: Any, **params: Any) -> Any:
-    dims = dimension_numbers
+    index, outside = _positions(x.shape, at, dimension_numbers, slice_sizes)
+    if not index or not x.size or (outside and params["mode"].name == "FILL_OR_DROP"):
+        return NotImplemented
+    return x[index]
+
+
+def _positions(shape: Any, at: Any, dims: Any, slice_sizes: Any) -> tuple[tuple[Any, ...], bool]:
+    """A gather as a NumPy index, and whether any of its windows had to be moved into range."""
     ndim = at.ndim - 1 + len(dims.offset_dims)
     batch_axes = [axis for axis in range(ndim) if axis not in dims.offset_dims]
     offset_axes = iter(dims.offset_dims)
-    outside: Any = False
+    outside = False
 
     def along(size: int, axis: int) -> Any:
         return np.arange(size).reshape([size if other == axis else 1 for other in range(ndim)])
 
     index = []
-    for axis, (length, size) in enumerate(zip(x.shape, slice_sizes, strict=True)):
+    for axis, (length, size) in enumerate(zip(shape, slice_sizes, strict=True)):
         position = np.zeros([1] * ndim, int)
         if axis in dims.start_index_map:
-            start = np.expand_dims(at[..., dims.start_index_map.index(axis)], dims.offset_dims)
-            position = np.clip(start.astype(int), 0, length - size)
-            outside = outside | (position != start)
+            start = np.expand_dims(at[..., dims.start_index_map.index(axis)], [*dims.offset_dims])
+            position = start
+            if start.size and (start.min() < 0 or start.max() > length - size):
+                position, outside = np.clip(start.astype(int), 0, length - size), True
         if axis in dims.operand_batching_dims:
             paired = dims.start_indices_batching_dims[dims.operand_batching_dims.index(axis)]
             position = along(length, batch_axes[paired])
         elif axis not in dims.collapsed_slice_dims:
             position = position + along(size, next(offset_axes))
         index.append(position)
-    if not index or (params["mode"].name == "FILL_OR_DROP" and np.any(outside)):
-        return NotImplemented
-    return x[tuple(index)]
+    return tuple(index), outside
 
 
-def _scatter_add(x: Any, at: Any, updates: Any, *, dimension_numbers: Any, **_: Any) -> Any:
-    """Only sums of rows by group, with every index in range."""
-    dims = dimension_numbers
-    by_row = dims.inserted_window_dims == dims.scatter_dims_to_operand_dims == (0,)
-    simple = by_row and at.ndim == 2 and updates.shape == (len(at), *x.shape[1:])
-    if not simple or dims.update_window_dims != tuple(range(1, x.ndim)):
+def _scattering(write: Callable[[np.ndarray, np.ndarray, np.ndarray], Any]) -> Rule:
+    """A scatter writes where the gather with the same dimensions reads."""
+
+    def rule(x: Any, at: Any, updates: Any, *, dimension_numbers: Any, **_: Any) -> Any:
+        dims = lax.GatherDimensionNumbers(*dimension_numbers)
+        windows = (updates.shape[axis] for axis in dims.offset_dims)
+        single = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
+        sizes = [1 if axis in single else next(windows) for axis in range(x.ndim)]
+        index, outside = _positions(x.shape, at, dims, sizes)
+        if outside or not index or not x.size:
+            return NotImplemented
+        flat = np.broadcast_to(np.ravel_multi_index(index, x.shape), updates.shape)
+        result = x.flatten()
+        write(result, flat.ravel(), updates.ravel())
+        return result.reshape(x.shape)
+
+    return rule
+
+
+def _update_slice(x: Any, update: Any, *at: Any, **_: Any) -> Any:
+    result = np.array(x)
+    result[_window(x.shape, at, update.shape)] = update
+    return result
+
+
+def _pad(x: Any, filler: Any, *, padding_config: Any, **_: Any) -> Any:
+    if any(low < 0 or high < 0 or between for low, high, between in padding_config) or not x.ndim:
         return NotImplemented
-    if np.any(at < 0) or np.any(at >= len(x)):
-        return NotImplemented
-    total = np.array(x)
-    np.add.at(total, at[:, 0], updates)
-    return total
+    return np.pad(x, [ends[:2] for ends in padding_config], constant_values=filler)
+
+
+def _cumsum(x: Any, *, axis: int, reverse: bool, **_: Any) -> Any:
+    return np.flip(np.flip(x, axis).cumsum(axis), axis) if reverse else x.cumsum(axis)
 
 
 def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
-    (summed_a, summed_b), (batch_a, _batch_b) = dimension_numbers
-    return NotImplemented if batch_a else np.tensordot(a, b, (summed_a, summed_b))
+    summed, batch = dimension_numbers
+    if a.dtype.kind != "f" or b.dtype.kind != "f":  # The result may be wider than the operands.
+        return NotImplemented
+    if not batch[0]:
+        return np.tensordot(a, b, summed)
+    stacks, shape = [], [a.shape[axis] for axis in batch[0]]
+    for x, own_batch, own_summed in zip((a, b), batch, summed, strict=True):
+        free = [axis for axis in range(x.ndim) if axis not in (*own_batch, *own_summed)]
+        sizes = [math.prod(x.shape[k] for k in axes) for axes in (own_batch, free, own_summed)]
+        stacks.append(x.transpose([*own_batch, *free, *own_summed]).reshape(sizes))
+        shape += [x.shape[axis] for axis in free]
+    return (stacks[0] @ stacks[1].mT).reshape(shape)
 
 
 def _divide(a: Any, b: Any, **_: Any) -> Any:
-    return a / b if a.dtype.kind == "f" else NotImplemented
+    if a.dtype.kind == "f":
+        return a / b
+    return (a - np.fmod(a, b)) // b if np.all(b) else NotImplemented
+
+
+def _remainder(a: Any, b: Any, **_: Any) -> Any:
+    return np.fmod(a, b) if np.all(b) else NotImplemented
 
 
 def _select(which: Any, *cases: Any, **_: Any) -> Any:
@@ -170,10 +219,13 @@ def _triangular_solve(a: Any, b: Any, *, left_side: bool, lower: bool, **params:
     return np.linalg.solve(a, b) if left_side else np.linalg.solve(a.mT, b.mT).mT
 
 
-def _lgamma(x: Any, **_: Any) -> Any:
-    from scipy.special import gammaln
+def _special(name: str) -> Rule:
+    def rule(x: Any, **_: Any) -> Any:
+        import scipy.special
 
-    return gammaln(x)
+        return getattr(scipy.special, name)(x)
+
+    return rule
 
 
 def _plain(function: Rule) -> Rule:
@@ -192,7 +244,6 @@ _RENAMED: dict[str, Rule] = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert, "xor": np.bitwise_xor},
-    "rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
@@ -209,22 +260,29 @@ _RULES: dict[str, Rule] = {
     "cholesky": _cholesky,
     "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
     "convert_element_type": _convert,
+    "cumsum": _cumsum,
     "div": _divide,
     "dot_general": _dot,
     "dynamic_slice": lambda x, *at, slice_sizes, **_: x[_window(x.shape, at, slice_sizes)],
+    "dynamic_update_slice": _update_slice,
     "eigh": _eigh,
+    "erf": _special("erf"),
+    "erfc": _special("erfc"),
     "gather": _gather,
     "integer_pow": lambda x, *, y, **_: x**y,
     "iota": lambda *, shape, dimension, dtype, **_: _broadcast(
         np.arange(shape[dimension], dtype=dtype), shape=shape, broadcast_dimensions=[dimension]
     ),
-    "lgamma": _lgamma,
+    "lgamma": _special("gammaln"),
+    "pad": _pad,
     "qr": _qr,
+    "rem": _remainder,
     "reshape": lambda x, *, new_sizes, dimensions, **_: (
         x if dimensions is None else x.transpose(dimensions)
     ).reshape(new_sizes),
     "rev": lambda x, *, dimensions, **_: np.flip(x, tuple(dimensions)),
-    "scatter-add": _scatter_add,
+    "scatter": _scattering(np.put),
+    "scatter-add": _scattering(np.add.at),
     "select_n": _select,
     "slice": _slice,
     "split": lambda x, *, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),

@@ -7,6 +7,7 @@ expressions and an analysis visits each value once.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
@@ -72,19 +73,19 @@ class Node:
         return f"<{self.params['name'] if self.op == 'variable' else self.op}: {self.aval}>"
 
     def __add__(self, other: Any) -> Node:
-        return trace(jnp.add, self, other)
+        return call(jnp.add, self, other)
 
     def __sub__(self, other: Any) -> Node:
-        return trace(jnp.subtract, self, other)
+        return call(jnp.subtract, self, other)
 
     def __mul__(self, other: Any) -> Node:
-        return trace(jnp.multiply, self, other)
+        return call(jnp.multiply, self, other)
 
     def __truediv__(self, other: Any) -> Node:
-        return trace(jnp.divide, self, other)
+        return call(jnp.divide, self, other)
 
     def __neg__(self) -> Node:
-        return trace(jnp.negative, self)
+        return call(jnp.negative, self)
 
 
 def variable(like: Any, name: str = "") -> Node:
@@ -131,10 +132,29 @@ def trace(function: Callable[..., Any], *args: Any, effects: list[Node] | None =
     return jax.tree.structure(shapes).unflatten(_splice(closed, nodes, {}, effects))
 
 
+def call(function: Callable[..., Any], *args: Any) -> Node:
+    """`trace` for a pure function of nodes and hashable values, traced once for each signature."""
+    if not all(isinstance(x, Node | int | float | tuple) for x in args):
+        return trace(function, *args)
+    # 0.0 equals -0.0 and 1 equals 1.0, but their texts differ.
+    signature = [(x.aval, "") if isinstance(x, Node) else (x, repr(x)) for x in args]
+    closed = _traced_once(function, jax.config.jax_enable_x64, *signature)
+    return _splice(closed, [x for x in args if isinstance(x, Node)], {}, None)[0]
+
+
+@functools.lru_cache(4096)
+def _traced_once(function: Callable[..., Any], _x64: bool, *signature: tuple[Any, str]) -> Any:
+    def on_arrays(*arrays: Any) -> Any:
+        rest = iter(arrays)
+        return function(*(x if text else next(rest) for x, text in signature))
+
+    return jax.make_jaxpr(on_arrays)(*(aval for aval, text in signature if not text))
+
+
 def evaluate(outputs: Any, env: Mapping[Node, Any]) -> Any:
     """Compute a pytree of nodes with JAX. `env` gives the variables, and may override any node."""
     values = dict(env)
-    for node in ancestors(outputs, stop=env, through_values=False):
+    for node in ancestors(outputs, stop=env, is_leaf=has_value):
         if node in values:
             continue
         if node.value is not None:
@@ -159,8 +179,17 @@ def bind(node: Node, arrays: Sequence[Any]) -> Any:
     return node.primitive.bind(*arrays, **node.primitive.get_bind_params(node.params))
 
 
-def ancestors(outputs: Any, stop: Container[Node] = (), through_values: bool = True) -> list[Node]:
-    """The nodes that a pytree of nodes needs, inputs first. Nodes in `stop` count as leaves."""
+def has_value(node: Node) -> bool:
+    return node.value is not None
+
+
+def ancestors(
+    outputs: Any, stop: Container[Node] = (), is_leaf: Callable[[Node], bool] | None = None
+) -> list[Node]:
+    """The nodes that a pytree of nodes needs, inputs first.
+
+    Nodes that are in `stop` or that satisfy `is_leaf` are listed, but not looked behind.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(node, False) for node in reversed(jax.tree.leaves(outputs))]
@@ -171,14 +200,15 @@ def ancestors(outputs: Any, stop: Container[Node] = (), through_values: bool = T
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            if node not in stop and (through_values or node.value is None):
+            if node not in stop and not (is_leaf and is_leaf(node)):
                 stack.extend((source, False) for source in reversed(node.inputs))
     return order
 
 
 def is_concrete(outputs: Any) -> bool:
     """Whether no tracer is among the data of a pytree of nodes."""
-    return all(node.known for node in ancestors(outputs) if node.op == "constant")
+    leaves = ancestors(outputs, is_leaf=lambda node: node.known)
+    return all(node.known for node in leaves if node.op == "constant")
 
 
 def replace(
@@ -211,7 +241,7 @@ def match(function: Callable[..., Any], node: Node) -> Node | None:
     """The node `x` of the same type for which `node` is `function(x)`, if there is one."""
     argument = variable(node)
     found: dict[Node, Node] = {}
-    pairs = [(trace(function, argument), node)]
+    pairs = [(call(function, argument), node)]
     while pairs:
         pattern, candidate = pairs.pop()
         if pattern in found:
@@ -304,6 +334,8 @@ def _splice(
         primitive, avals = eqn.primitive, tuple(var.aval for var in eqn.outvars)
         if primitive.name in _CALLS and eqn.params.get("name") not in _SEALED:
             outputs = _splice(_body(eqn), sources, seen, effects)
+        elif type(eqn.params.get("_prim")).__name__ == "Einsum":  # One operation since JAX 0.12.
+            outputs = [trace(eqn.params["_prim"].expand, *sources)]
         else:
             # Two equal side effects are still two.
             signature = _signature(eqn), len(effects) if eqn.effects and effects else 0

@@ -14,18 +14,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from gibbs_jax.derive.analysis.operations import (
     RESHAPES,
+    Recursion,
     broadcast,
     moved,
+    passed_through,
     rearranged,
+    recurse,
     reshape,
     unbroadcast,
 )
 from gibbs_jax.derive.analysis.signs import nonnegative, number, positive
-from gibbs_jax.engine.graph import Node, atom, evaluate, replace, trace
+from gibbs_jax.engine.graph import Node, ancestors, atom, call, evaluate, replace, trace
 from gibbs_jax.steps import links
 
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
@@ -42,20 +45,21 @@ class Exponent:
     @classmethod
     def of(cls, node: Node) -> Exponent | None:
         """None where the exponent differs between elements."""
+
+        def rule(x: Node) -> Recursion[Exponent]:
+            if (value := number(x)) is not None:
+                return cls(value)
+            if x.op not in RESHAPES | {"div", "integer_pow", "mul", "neg"} or x.dtype.kind != "f":
+                return cls(1.0, {x: 1})
+            first, *rest = yield x.inputs
+            if x.op == "integer_pow":
+                return first ** x.params["y"]
+            if rest:
+                return first * rest[0] ** (1 if x.op == "mul" else -1)
+            return first * cls(-1.0 if x.op == "neg" else 1.0)
+
         node = unbroadcast(node)
-        if (value := number(node)) is not None:
-            return cls(value)
-        if node.size > 1:
-            return None
-        if node.op not in RESHAPES | {"div", "integer_pow", "mul", "neg"} or node.dtype.kind != "f":
-            return cls(1.0, {node: 1})
-        first, *rest = (cls.of(source) for source in node.inputs)
-        assert first is not None
-        if node.op == "integer_pow":
-            return first ** node.params["y"]
-        if rest and rest[0] is not None:
-            return first * rest[0] ** (1 if node.op == "mul" else -1)
-        return first * cls(-1.0 if node.op == "neg" else 1.0)
+        return recurse(rule, node) if node.size == 1 else None
 
     def __mul__(self, other: Exponent) -> Exponent:
         factors = Counter(self.factors)
@@ -67,19 +71,20 @@ class Exponent:
         return Exponent(value, {node: k for node, k in factors.items() if k})
 
     def __pow__(self, k: int) -> Exponent:
-        return Exponent(self.number**k, {node: j * k for node, j in self.factors.items()})
+        value = math.inf if k < 0 and not self.number else self.number**k
+        return Exponent(value, {node: j * k for node, j in self.factors.items()})
 
     @property
     def whole(self) -> bool:
         return not self.factors and float(self.number).is_integer()
 
     def value(self, env: Mapping[Node, Any]) -> Any:
-        factors = (evaluate(x, env).reshape(()).astype(float) ** k for x, k in self.factors.items())
+        factors = (_scalar_power(evaluate(x, env), k) for x, k in self.factors.items())
         return math.prod(factors, start=float(self.number))
 
     def times(self, node: Node) -> Node:
         for factor, k in self.factors.items():
-            node = node * trace(lambda x, k=k: x.reshape(()).astype(float) ** k, factor)
+            node = node * call(_scalar_power, factor, k)
         return node if self.number == 1 else node * self.number
 
 
@@ -101,62 +106,76 @@ def as_power(node: Node) -> tuple[Node, Exponent] | None:
 
 
 def power(node: Node, exponent: Exponent | float) -> Node:
-    exponent = exponent if isinstance(exponent, Exponent) else Exponent(exponent)
-    if exponent == Exponent(1):
-        return node
-    if not _has_positive_site(node):
-        return _raised(node, exponent)
+    k = exponent if isinstance(exponent, Exponent) else Exponent(exponent)
 
-    def rule(x: Node, again: Callable[[Node], Node]) -> Node:
+    def rule(x: Node) -> Recursion[Node]:
         if not _has_positive_site(x):
-            return _raised(x, exponent)
+            return _raised(x, k)
         if moved(x) and (x.op != "select_n" or nonnegative(x)):
-            return rearranged(x, again)
-        if (inner := as_power(x)) and (nonnegative(inner[0]) or (inner[1].whole and exponent.whole)):
-            return power(inner[0], inner[1] * exponent)
-        if x.op in ("mul", "div") and (exponent.whole or _splits(x)):
-            a, b = map(again, x.inputs)
+            return (yield from passed_through(x))
+        if (inner := as_power(x)) and (nonnegative(inner[0]) or (inner[1].whole and k.whole)):
+            return power(inner[0], inner[1] * k)
+        if x.op in ("mul", "div") and (k.whole or _splits(x)):
+            a, b = yield x.inputs
             return a * b if x.op == "mul" else a / b
-        return _raised(x, exponent)
+        return _raised(x, k)
 
-    return _pushed(rule, node)
+    return node if k == Exponent(1) else recurse(rule, node)
 
 
 def log(node: Node) -> Node:
-    def rule(x: Node, again: Callable[[Node], Node]) -> Node:
-        if not x.variables:
-            return trace(jnp.log, x)
-        if moved(x):
-            return rearranged(x, again)
-        if x.op == "exp":
-            return x.inputs[0]
-        if x.op in _LINKS:
-            return _LINKS[x.op](x.inputs[0])
-        if (inner := as_power(x)) and nonnegative(inner[0]):
-            return inner[1].times(again(inner[0]))
-        if x.op in ("mul", "div") and _splits(x):
-            a, b = map(again, x.inputs)
-            return a + b if x.op == "mul" else a - b
-        if x.op == "sub" and number(x.inputs[0]) == 1:
-            return broadcast(log1m(x.inputs[1]), x.shape)
-        return trace(jnp.log, x)
+    return recurse(_log, node)
 
-    return _pushed(rule, node)
+
+def _log(x: Node) -> Recursion[Node]:
+    if not x.variables:
+        return call(jnp.log, x)
+    if moved(x):
+        return (yield from passed_through(x))
+    if x.op == "exp":
+        return x.inputs[0]
+    if x.op in _LINKS:
+        return _LINKS[x.op](x.inputs[0])
+    if (inner := as_power(x)) and nonnegative(inner[0]):
+        (of_base,) = yield inner[:1]
+        return inner[1].times(of_base)
+    if x.op == "pow" and positive(x.inputs[0]):
+        (of_base,) = yield x.inputs[:1]
+        return of_base * x.inputs[1]
+    if x.op in ("mul", "div") and _splits(x):
+        a, b = yield x.inputs
+        return a + b if x.op == "mul" else a - b
+    if x.op == "sub" and number(x.inputs[0]) == 1:
+        return broadcast(log1m(x.inputs[1]), x.shape)
+    return call(jnp.log, x)
 
 
 def log1m(node: Node) -> Node:
     """log(1 - node)."""
+    return recurse(_log1m, node)
 
-    def rule(x: Node, again: Callable[[Node], Node]) -> Node:
-        if x.variables and moved(x):
-            return rearranged(x, again)
-        if x.op in _LINKS:
-            return _LINKS[x.op](-x.inputs[0])
-        if x.op == "sub" and number(x.inputs[0]) == 1:
-            return broadcast(log(x.inputs[1]), x.shape)
-        return trace(lambda p: jnp.log1p(-p), x)
 
-    return _pushed(rule, node)
+def _log1m(x: Node) -> Recursion[Node]:
+    if x.variables and moved(x):
+        return (yield from passed_through(x))
+    if x.op in _LINKS:
+        return _LINKS[x.op](-x.inputs[0])
+    if x.op == "sub" and number(x.inputs[0]) == 1:
+        return broadcast(log(x.inputs[1]), x.shape)
+    return call(jnp.log1p, -x)
+
+
+def antilog(node: Node) -> Node | None:
+    """The node whose canonical log this is, if it is a rearranged log."""
+
+    def rule(x: Node) -> Recursion[Node | None]:
+        if not moved(x):
+            return x.inputs[0] if x.op == "log" else None
+        found = yield moved(x)
+        sources = {source: y for source, y in zip(moved(x), found, strict=True) if y is not None}
+        return None if None in found else rearranged(x, sources.__getitem__)
+
+    return recurse(rule, node)
 
 
 def softplus(node: Node) -> Node:
@@ -169,43 +188,59 @@ def log_ndtr(node: Node) -> Node:
 
 def split_scalar(node: Node, fixed: frozenset[Node] = frozenset()) -> tuple[Node | None, Node]:
     """Write a product as a latent scalar, free of the variables `fixed`, times the rest."""
-    if not node.variables or node.dtype.kind != "f":
-        return None, node
-    if node.size == 1 and not node.variables & fixed:
-        return reshape(node, ()), trace(lambda: jnp.ones(node.shape))
-    if node.op == "mul" and node.inputs[0] is not node.inputs[1]:
-        (s, a), (t, b) = (split_scalar(source, fixed) for source in node.inputs)
-        if s is not None or t is not None:
-            return (s * t if s and t else s or t), a * b
-    elif moved(node) == node.inputs[:1] != ():
-        scalar, rest = split_scalar(node.inputs[0], fixed)
-        if scalar is not None:
-            return scalar, rearranged(node, lambda _: rest)
-    return None, node
+
+    def rule(x: Node) -> Recursion[tuple[Node | None, Node]]:
+        if not x.variables or x.dtype.kind != "f":
+            return None, x
+        if x.size == 1 and fixed.isdisjoint(x.variables):
+            return reshape(x, ()), call(jnp.ones, x.shape)
+        if x.op == "mul" and x.inputs[0] is not x.inputs[1]:
+            (s, a), (t, b) = yield x.inputs
+            if s is not None or t is not None:
+                return (s * t if s and t else s or t), a * b
+        elif len(moved(x)) == 1:
+            ((scalar, rest),) = yield moved(x)
+            if scalar is not None:
+                return scalar, rearranged(x, lambda _: rest)
+        return None, x
+
+    return recurse(rule, node)
 
 
 def summands(node: Node) -> list[Node]:
     """Arrays whose elements add up to the sum of the node's, split as finely as is easy."""
-    parts, todo = [], [(node, 1.0)]
-    while todo and len(parts) + len(todo) < 4096:  # A shared sum could unfold exponentially.
-        x, factor = todo.pop()
-        if not x.variables:
-            continue
-        numbers = [number(source) for source in x.inputs] if x.op in ("mul", "div") else []
-        if x.op in RESHAPES | {"add", "neg", "reduce_sum", "sub"}:
-            for place, source in enumerate(x.inputs):
-                copies = 1 if x.op == "reduce_sum" else x.size / max(source.size, 1)
-                flipped = x.op == "neg" or (x.op == "sub" and place == 1)
-                todo.append((source, factor * copies * (-1 if flipped else 1)))
-        elif numbers and numbers[1] and x.inputs[0].size == x.size:
-            todo.append((x.inputs[0], factor * numbers[1] ** (1 if x.op == "mul" else -1)))
-        elif x.op == "mul" and numbers[0] and x.inputs[1].size == x.size:
-            todo.append((x.inputs[1], factor * numbers[0]))
-        else:
-            parts.append((x, factor))
-    return [node] if todo else [x if factor == 1 else x * factor for x, factor in parts]
+    factors = dict.fromkeys(reversed(ancestors(node, is_leaf=lambda x: not _sum_of(x))), 0.0)
+    factors[node] = 1.0
+    for x in factors:  # Users come before their inputs, so each factor is final when it is read.
+        for source, weight in _sum_of(x):
+            copies = 1 if x.op == "reduce_sum" else x.size / max(source.size, 1)
+            factors[source] += factors[x] * weight * copies
+    parts = [(x, factor) for x, factor in factors.items() if x.variables and not _sum_of(x)]
+    return [x if factor == 1 else x * factor for x, factor in parts]
 
 
+def _sum_of(node: Node) -> list[tuple[Node, float]]:
+    if not node.variables:
+        return []
+    if node.op in RESHAPES | {"reduce_sum"}:
+        return [(node.inputs[0], 1.0)]
+    return linear_inputs(node)
+
+
+def linear_inputs(node: Node) -> list[tuple[Node, float]]:
+    """The inputs and their weights, if the node is a sum of them or a multiple of one."""
+    if node.op in _WEIGHTS and node.dtype.kind == "f":
+        return list(zip(node.inputs, _WEIGHTS[node.op], strict=True))
+    if node.op in ("mul", "div") and node.dtype.kind == "f":
+        a, b = node.inputs
+        if (k := number(b)) and math.isfinite(k):
+            return [(a, k if node.op == "mul" else 1 / k)]
+        if node.op == "mul" and (k := number(a)) and math.isfinite(k):
+            return [(b, k)]
+    return []
+
+
+_WEIGHTS = {"add": (1.0, 1.0), "neg": (-1.0,), "sub": (1.0, -1.0)}
 _LINKS: dict[str, Callable[[Node], Node]] = {"logistic": lambda x: -softplus(-x), "ndtr": log_ndtr}
 
 
@@ -222,24 +257,19 @@ def _has_positive_site(node: Node) -> bool:
     return node.dtype.kind == "f" and any(map(positive, node.variables))
 
 
-def _pushed(rule: Callable[[Node, Callable[[Node], Node]], Node], node: Node) -> Node:
-    done: dict[Node, Node] = {}
-
-    def again(x: Node) -> Node:
-        if x not in done:
-            done[x] = rule(x, again)
-        return done[x]
-
-    return again(node)
-
-
 def _raised(node: Node, exponent: Exponent) -> Node:
     if exponent.factors:
-        return trace(jnp.power, node, exponent.times(trace(lambda: jnp.ones(()))))
+        return call(jnp.power, node, exponent.times(call(jnp.ones, ())))
     k = exponent.number
     if exponent.whole:
-        return trace(lambda x: lax.integer_pow(x, int(k)), node)
-    return trace({0.5: lax.sqrt, -0.5: lax.rsqrt}.get(k, lambda x: x**k), node)
+        return call(lax.integer_pow, node, int(k))
+    if abs(k) == 0.5:
+        return call(lax.sqrt if k > 0 else lax.rsqrt, node)
+    return call(jnp.power, node, k)
+
+
+def _scalar_power(x: Array, k: int) -> Array:
+    return x.reshape(()).astype(float) ** k
 
 
 def _tidied(node: Node) -> Node:
@@ -254,6 +284,8 @@ def _tidied(node: Node) -> Node:
         return log(first)
     if node.op == "log1p" and first.op == "neg":
         return log1m(first.inputs[0])
+    if node.op == "exp" and (found := _as_power_of_log(first)):
+        return broadcast(power(*found), node.shape)
     if node.op == "mul" and first is node.inputs[1]:
         return power(first, 2)
     if node.op == "div" and _has_positive_site(node.inputs[1]):
@@ -261,6 +293,15 @@ def _tidied(node: Node) -> Node:
         return broadcast(inverse, node.shape) if number(first) == 1 else first * inverse
     inner = as_power(node)
     return power(*inner) if inner else node
+
+
+def _as_power_of_log(node: Node) -> tuple[Node, float] | None:
+    """The positive x and the number k, if the node is k log x."""
+    k = 1.0
+    while len(inputs := linear_inputs(node)) == 1:
+        node, k = inputs[0][0], k * inputs[0][1]
+    base = antilog(node)
+    return (base, k) if base is not None and positive(base) else None
 
 
 def _as_slice(node: Node, index: int, shape: tuple[int, ...]) -> Node:

@@ -29,23 +29,17 @@ def degrees(outputs: Sequence[Node], unknowns: Iterable[Node]) -> list[Degree]:
 
 def _degrees(outputs: Sequence[Node], given: Mapping[Node, Degree]) -> list[Degree]:
     found = dict(given)
-    free = _Unaffected(given)
-    for node in ancestors(outputs, stop=free):
+    variables = frozenset().union(*(node.variables for node in given))
+
+    def is_free(node: Node) -> bool:
+        return variables.isdisjoint(node.variables)
+
+    for node in ancestors(outputs, stop=given, is_leaf=is_free):
         if node not in found:
-            inputs = [] if node in free else [found[source] for source in node.inputs]
+            inputs = [] if is_free(node) else [found[source] for source in node.inputs]
             constant = not any(degree.order for degree in inputs)
             found[node] = Degree(0, node.variables) if constant else _rule(node, inputs, found)
     return [found[node] for node in outputs]
-
-
-class _Unaffected:
-    def __init__(self, given: Mapping[Node, Degree]) -> None:
-        self.given = given
-        self.variables = frozenset().union(*(node.variables for node in given))
-
-    def __contains__(self, node: object) -> bool:
-        assert isinstance(node, Node)
-        return node in self.given or self.variables.isdisjoint(node.variables)
 
 
 def _rule(node: Node, inputs: list[Degree], found: Mapping[Node, Degree]) -> Degree:
@@ -72,8 +66,9 @@ def _rule(node: Node, inputs: list[Degree], found: Mapping[Node, Degree]) -> Deg
         return _linear(inputs[1:], inputs[:1])
     if op in ("scatter-add", "scatter_add"):
         return _linear(inputs[::2], inputs[1:2])
-    exponent = 2 if op == "square" else node.params["y"] if op == "integer_pow" else 0
-    return Degree(inputs[0].order * exponent, inputs[0].coefficients) if exponent > 0 else OTHER
+    if op == "square" or (op == "integer_pow" and node.params["y"] > 0):
+        return Degree(inputs[0].order * node.params.get("y", 2), inputs[0].coefficients)
+    return OTHER
 
 
 def _linear(arguments: Sequence[Degree], fixed: Sequence[Degree]) -> Degree:

@@ -12,7 +12,14 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from numpyro.distributions.util import cholesky_of_inverse
 
 from gibbs_jax.derive.analysis import algebra
-from gibbs_jax.derive.analysis.operations import RESHAPES, broadcast, moved, rearranged
+from gibbs_jax.derive.analysis.operations import (
+    RESHAPES,
+    broadcast,
+    moves_whole,
+    rearranged,
+    reshape,
+    unbroadcast,
+)
 from gibbs_jax.derive.analysis.signs import positive
 from gibbs_jax.engine.graph import Node, atom, match, replace, trace
 
@@ -30,7 +37,11 @@ class Matrix(NamedTuple):
         return self._replace(exponent=-self.exponent, scalar=scalar)
 
     def explicit(self) -> Node:
-        matrix = trace(lambda a: a @ a.mT, self.core) if self.is_factor else self.core
+        matrix = (
+            trace(lambda a: jnp.tril(a) @ jnp.tril(a).mT, self.core)
+            if self.is_factor
+            else self.core
+        )
         matrix = matrix if self.exponent == 1 else _of_each(inverse, matrix)
         return matrix * self.scalar if self.scalar else matrix
 
@@ -65,10 +76,11 @@ def recognise(factor: Node) -> Node:
     """Mark the factorisations and inverses that `from_factor` looks through."""
 
     def marked(name: str, node: Node) -> Node:
-        if node.variables and node.op in ("select_n", "item", "triangular_solve", "transpose"):
-            square = node.ndim >= 2 and node.shape[-1] == node.shape[-2] and node.dtype.kind == "f"
-            if square and (source := match(_SPELLINGS[name], node)):
-                return atom(name, _SPELLINGS[name], source)
+        if not node.variables or isinstance(node.aval, tuple) or node.dtype.kind != "f":
+            return node
+        if node.ndim >= 2 and node.shape[-1] == node.shape[-2] and node.op in _LAST_STEPS:
+            source = match(_SPELLINGS[name], node)
+            return node if source is None else atom(name, _SPELLINGS[name], source)
         return node
 
     for name in _SPELLINGS:
@@ -98,10 +110,10 @@ def from_matrix(matrix: Node) -> Matrix:
         return inner._replace(core=rearranged(matrix, lambda _: inner.core))
     if matrix.op in ("mul", "div"):
         for place, source in enumerate(matrix.inputs[: 2 if matrix.op == "mul" else 1]):
-            other = algebra.unbroadcast(matrix.inputs[1 - place])
+            other = unbroadcast(matrix.inputs[1 - place])
             if other.size == 1 and source.shape == matrix.shape and positive(other):
                 inner = from_matrix(source)
-                scalar = algebra.power(algebra.reshape(other, ()), 1 if matrix.op == "mul" else -1)
+                scalar = algebra.power(reshape(other, ()), 1 if matrix.op == "mul" else -1)
                 return inner._replace(scalar=scalar * inner.scalar if inner.scalar else scalar)
     return Matrix(matrix)
 
@@ -111,21 +123,11 @@ _SPELLINGS: dict[str, Callable[[Array], Array]] = {
     "factor": jnp.linalg.cholesky,
     "general_inverse": jnp.linalg.inv,
 }
+_LAST_STEPS = RESHAPES | {"item", "select_n", "transpose", "triangular_solve"}
 
 
 def _moves_whole_matrices(node: Node) -> bool:
-    if not moved(node) or node.inputs[0].shape[-2:] != node.shape[-2:]:
-        return False
-    last = (node.ndim - 2, node.ndim - 1)
-    source = node.inputs[0]
-    if node.op == "broadcast_in_dim":
-        return tuple(node.params["broadcast_dimensions"][-2:]) == last
-    if node.op == "gather":
-        dims = node.params["dimension_numbers"]
-        indexed = (*dims.start_index_map, *dims.collapsed_slice_dims, *dims.operand_batching_dims)
-        return tuple(dims.offset_dims[-2:]) == last and max(indexed, default=-1) < source.ndim - 2
-    plain = node.op in RESHAPES | {"slice", "dynamic_slice"}
-    return plain and node.params.get("dimensions" if node.op == "reshape" else "") is None
+    return moves_whole(node, 2)
 
 
 def _is_of_site(matrix: Node) -> bool:
@@ -152,7 +154,7 @@ def _inverse(matrix: Array) -> Array:
 
 def _log_diagonal(factor: Array) -> Array:
     on_diagonal = jnp.eye(factor.shape[-1], dtype=bool)
-    return jnp.log(jnp.abs(jnp.where(on_diagonal, factor, 0).sum(axis=-1))).sum(axis=-1)
+    return jnp.log(jnp.where(on_diagonal, factor, 0).sum(axis=-1)).sum(axis=-1)
 
 
 def _log_determinant(matrix: Array) -> Array:

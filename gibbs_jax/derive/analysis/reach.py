@@ -7,7 +7,7 @@ may depend on other sites, as in `mu[z]`, but never on the sites in question.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,24 +21,36 @@ from gibbs_jax.derive.analysis.operations import (
     steering,
 )
 from gibbs_jax.engine.folding import fold
-from gibbs_jax.engine.graph import Node, ancestors, constant, trace, with_inputs
+from gibbs_jax.engine.graph import Node, ancestors, call, constant, trace, with_inputs
 
 Reach = list[Node] | None
 MAX_SLOTS = 16
 _MATRIX_OPS = frozenset(
     {"cholesky", "factor", "factor_of_inverse", "general_inverse", "inverse", "log_determinant"}
-    | {"triangular_solve"}
 )
 
 
 def reaches(outputs: Sequence[Node], variables: Sequence[Node]) -> list[Reach]:
-    found: dict[Node, Reach] = {}
-    first = 0
+    ids, first = {}, 0
     for variable in variables:
-        found[variable] = [_known(first + np.arange(variable.size).reshape(variable.shape))]
+        ids[variable] = first + np.arange(variable.size, dtype=np.int32).reshape(variable.shape)
         first += variable.size
-    own = frozenset(variables)
-    for node in ancestors(outputs, stop=_Unaffected(own)):
+    return _reaches(outputs, ids)
+
+
+def are_affected(outputs: Sequence[Node], flags: Mapping[Node, np.ndarray]) -> list[bool | None]:
+    """Whether each output can depend on a flagged element of some variables. None if unknown."""
+    found = _reaches(outputs, {x: np.where(flagged, 0, -1) for x, flagged in flags.items()})
+    return [
+        None if reach is None else any(not slot.known or np.any(fold(slot) == 0) for slot in reach)
+        for reach in found
+    ]
+
+
+def _reaches(outputs: Sequence[Node], ids: Mapping[Node, np.ndarray]) -> list[Reach]:
+    found: dict[Node, Reach] = {variable: [_known(own)] for variable, own in ids.items()}
+    own = frozenset(ids)
+    for node in ancestors(outputs, is_leaf=lambda x: own.isdisjoint(x.variables)):
         if node not in found:
             if own.isdisjoint(node.variables):
                 found[node] = []
@@ -62,14 +74,6 @@ def is_single(reach: Reach) -> bool:
     return reach is not None and len(reach) <= 1
 
 
-class _Unaffected:
-    def __init__(self, variables: frozenset[Node]) -> None:
-        self.variables = variables
-
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and self.variables.isdisjoint(node.variables)
-
-
 def _rule(node: Node, found: dict[Node, list[Node]]) -> Reach:
     op, params = node.op, node.params
     same_size = op == "bitcast_convert_type" and node.shape == node.inputs[0].shape
@@ -85,17 +89,19 @@ def _rule(node: Node, found: dict[Node, list[Node]]) -> Reach:
         return _contracted(node, found)
     if (op.startswith("reduce_") and "axes" in params) or op in ("argmax", "argmin"):
         return _mixed(node, found, params["axes"])
+    if op == "triangular_solve":  # Each right-hand side is solved by itself.
+        return _mixed(node, found, [-2, -1], [-2 if params["left_side"] else -1])
     if op in ("cumsum", "cumprod", "cumlogsumexp"):
         return _mixed(node, found, [params["axis"]])
     if op in _MATRIX_OPS:
         return _mixed(node, found, [-2, -1])
     if op == "dynamic_slice":
-        return _mixed(node, found, None)
+        return _mixed(node, found, None, *[None] * node.ndim)
     return None
 
 
 def _known(ids: np.ndarray) -> Node:
-    return constant(ids.astype(np.int32, copy=False))
+    return constant(np.asarray(ids, np.int32))
 
 
 def _nothing(shape: tuple[int, ...]) -> Node:
@@ -151,14 +157,15 @@ def _across(slots: list[Node], axes: Sequence[int] | None) -> Reach:
     return _distinct(np.concatenate(arrays, axis=-1))
 
 
-def _mixed(node: Node, found: dict[Node, list[Node]], axes: Sequence[int] | None) -> Reach:
+def _mixed(node: Node, found: dict[Node, list[Node]], *mixed_axes: Sequence[int] | None) -> Reach:
+    """The reach of an operation that mixes each input along some axes, or along all (None)."""
     slots = []
-    for source in node.inputs:
+    for source, axes in zip(node.inputs, mixed_axes, strict=True):
         if (reach := _across(found[source], axes)) is None:
             return None
         for slot in reach:
             if axes is not None and slot.ndim > node.ndim:
-                slot = trace(lambda ids: jnp.squeeze(ids, tuple(axes)), slot)
+                slot = call(jnp.squeeze, slot, tuple(axes))
             slots.append(broadcast(slot, node.shape))
     return _merged(slots)
 

@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 
-from gibbs_jax.derive.analysis.operations import moved, unbroadcast
+from gibbs_jax.derive.analysis.operations import RESHAPES, moved, moves_whole, unbroadcast
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, ancestors
 
@@ -21,6 +21,7 @@ class Sign(enum.Flag):
     NONNEGATIVE = 1
     NONZERO = 2
     AT_MOST_ONE = 4
+    ROWS_SUM_TO_ONE = 8
     POSITIVE = NONNEGATIVE | NONZERO
     UNIT = NONNEGATIVE | AT_MOST_ONE
 
@@ -33,7 +34,7 @@ def declare(variable: Node, known: Sign) -> None:
 
 
 def sign(node: Node) -> Sign:
-    for source in ancestors(node, stop=_Settled()):
+    for source in ancestors(node, stop=_signs, is_leaf=lambda x: x.known or not _has_rule(x)):
         if source not in _signs:
             _signs[source] = _of_value(source) if source.known else _of_operation(source)
     return _signs[node]
@@ -53,11 +54,30 @@ def number(node: Node) -> float | None:
     return fold(node).item() if node.known and node.size == 1 else None
 
 
-class _Settled:
-    """Nodes whose sign needs no look at their inputs."""
+def is_sure(condition: Node) -> bool:
+    """Whether a test of NumPyro's on a support holds throughout, infinities and NaN aside."""
 
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and (node in _signs or node.known or not _has_rule(node))
+    def joins(node: Node) -> bool:
+        return node.op in RESHAPES | {"and", "reduce_and"} and not node.known
+
+    tests = ancestors(condition, is_leaf=lambda node: not joins(node))
+    return all(joins(node) or _holds(node) for node in tests)
+
+
+def _holds(test: Node) -> bool:
+    if test.dtype != bool:
+        return False
+    if test.known:
+        return bool(fold(test).all())
+    if test.op not in ("eq", "ge", "gt", "le", "ne"):
+        return test.op == "is_finite"
+    x, bound = test.inputs
+    if test.op == "eq":
+        return x is bound
+    if test.op == "ne":
+        return number(bound) in (np.inf, -np.inf)
+    needed = {("gt", 0): Sign.POSITIVE, ("ge", 0): Sign.NONNEGATIVE, ("le", 1): Sign.AT_MOST_ONE}
+    return any((test.op, number(bound)) == k and flag in sign(x) for k, flag in needed.items())
 
 
 def _has_rule(node: Node) -> bool:
@@ -88,11 +108,17 @@ def _of_operation(node: Node) -> Sign:
         return _FIXED.get(node.op, Sign.UNKNOWN)
     signs = [_signs[source] for source in moved(node) or node.inputs]
     shared = functools.reduce(operator.and_, signs)
+    if not moves_whole(node, 1):
+        shared &= ~Sign.ROWS_SUM_TO_ONE
     if moved(node):
         return shared
     if node.op == "sub":
         complement = number(node.inputs[0]) == 1 and Sign.UNIT in signs[1]
         return Sign.UNIT if complement else Sign.UNKNOWN
+    if node.op == "max" and Sign.NONNEGATIVE not in shared:
+        return next((s & Sign.POSITIVE for s in signs if Sign.NONNEGATIVE in s), Sign.UNKNOWN)
+    if node.op in ("dot_general", "reduce_sum") and not node.inputs[0].size:
+        return Sign.UNIT
     if node.op == "pow":
         shared = signs[0]
     if Sign.NONNEGATIVE not in shared:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,39 +59,76 @@ def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
             return value
         if isinstance(value, list):
             try:
-                array = np.array(value)
-                return array if array.dtype.kind in "biuf" else _with_nulls(array, value)
-            except (ValueError, TypeError):  # Ragged or mixed: the model takes it apart itself.
-                return value
-        return np.array(value) if hasattr(value, "__array__") else value
+                array = _with_nulls_as_nan(np.array(value))
+            except (ValueError, TypeError):  # Ragged or traced: the model takes it apart itself.
+                return [copied(item) for item in value]
+            return array if array.dtype.kind in "biuf" else [copied(item) for item in value]
+        if type(value) is dict:
+            return {name: copied(item) for name, item in value.items()}
+        return _with_nulls_as_nan(np.array(value)) if hasattr(value, "__array__") else value
 
     return {name: copied(value) for name, value in data.items()}
 
 
-def _with_nulls(array: np.ndarray, original: list) -> Any:
-    return array.astype(float) if array.dtype == object else original
+def _with_nulls_as_nan(array: np.ndarray) -> np.ndarray:
+    """Numbers among Python's None or pandas' NA, as floats."""
+    if array.dtype != object:
+        return array
+    items = [np.nan if x is None or type(x).__name__ == "NAType" else x for x in array.flat]
+    if not all(isinstance(x, numbers.Real | np.bool_) for x in items):
+        return array
+    return np.array(items).reshape(array.shape)
+
+
+def each_array(function: Callable[[Any], Any], value: Any) -> Any:
+    """`jax.tree.map` over arrays, but dicts keep their order, on which a model may rely."""
+    if type(value) is dict:
+        return {name: each_array(function, item) for name, item in value.items()}
+
+    def mapped(leaf: Any) -> Any:
+        if type(leaf) is dict:
+            return each_array(function, leaf)
+        return function(leaf) if isinstance(leaf, np.ndarray | jax.Array) else leaf
+
+    return jax.tree.map(mapped, value, is_leaf=lambda x: type(x) is dict)
+
+
+class Indexable(np.ndarray):
+    """NumPy data that a latent label, or the counter of a scan, may index."""
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, jax.core.Tracer) for part in parts):
+            return jnp.asarray(np.asarray(self))[index]
+        return super().__getitem__(index)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array.view(Indexable) if array.ndim else np.asarray(array)[()]
+
+
+def indexable(data: Mapping[str, Any]) -> dict[str, Any]:
+    return each_array(lambda x: x.view(Indexable) if type(x) is np.ndarray else x, dict(data))
 
 
 def in_working_precision(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Floats in JAX's current default width, with the NaNs of NumPy arrays marked as raw."""
+    """Floats in JAX's current default width, with their NaNs marked as raw."""
     real = jnp.result_type(float)
 
     def cast(value: Any) -> Any:
-        if not isinstance(value, np.ndarray | jax.Array) or not isinstance(value.dtype, np.dtype):
-            return value
-        if not jnp.issubdtype(value.dtype, jnp.floating):
+        if not isinstance(value.dtype, np.dtype) or not jnp.issubdtype(value.dtype, jnp.floating):
             return value
         if isinstance(value, jax.core.Tracer):
             return value.astype(real)
-        if isinstance(value, jax.Array):
-            return value if value.dtype == real else jax.device_put(np.asarray(value, real))
-        gaps = np.isnan(value)
-        value = value.astype(real, copy=bool(gaps.any()))
-        if gaps.any():
-            value.view(f"u{real.itemsize}")[gaps] = _RAW_NAN[real.itemsize]
-        return value
+        gaps = np.isnan(np.asarray(value))
+        if value.dtype == real and not gaps.any():
+            return value
+        array = np.array(value, real)
+        array.view(f"u{real.itemsize}")[gaps] = _RAW_NAN[real.itemsize]
+        with jax.core.eval_context():
+            return jax.device_put(array) if isinstance(value, jax.Array) else array
 
-    return jax.tree.map(cast, dict(data))
+    with np.errstate(invalid="ignore"):
+        return each_array(cast, dict(data))
 
 
 # Signalling NaNs: copying keeps their bits, and any arithmetic changes them.

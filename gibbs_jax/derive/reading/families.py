@@ -1,23 +1,29 @@
 """The log densities of NumPyro's common distributions, as parts with their structure showing.
 
 Each function is named in `FAMILIES` after a NumPyro class, and its keyword arguments after that
-class's attributes. Constants are left out. Parts need only broadcast to the batch.
+class's attributes. Constants are left out. Parts need only broadcast to the batch. A function in
+`SOMETIMES` returns None where NumPyro's own log density will do as well.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard, TypeVar
 
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import betaln
 
-from gibbs_jax.derive.analysis import matrices
+from gibbs_jax.derive.analysis import matrices, odds
 from gibbs_jax.derive.analysis.algebra import Exponent, log, log1m, log_ndtr, power, softplus
 from gibbs_jax.derive.analysis.operations import reshape
-from gibbs_jax.derive.analysis.signs import positive
-from gibbs_jax.engine.graph import Node, trace
+from gibbs_jax.derive.analysis.signs import number, positive
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node, call, trace
 from gibbs_jax.steps.links import log_normal_mass
 
 
@@ -31,16 +37,20 @@ class Part(NamedTuple):
 
 
 Parts = list[Node | Part]
-FAMILIES: dict[str, Callable[..., Parts]] = {}
+Formula = TypeVar("Formula", bound=Callable[..., Parts | None])
+FAMILIES: dict[str, Callable[..., Parts | None]] = {}
+SOMETIMES: set[str] = set()
 
 
+@functools.cache
 def parameter_names(family: str) -> list[str]:
     return list(inspect.signature(FAMILIES[family]).parameters)[1:] if family in FAMILIES else []
 
 
-def _family(*names: str) -> Callable[[Callable[..., Parts]], Callable[..., Parts]]:
-    def register(function: Callable[..., Parts]) -> Callable[..., Parts]:
+def _family(*names: str, sometimes: bool = False) -> Callable[[Formula], Formula]:
+    def register(function: Formula) -> Formula:
         FAMILIES.update(dict.fromkeys(names, function))
+        SOMETIMES.update(names if sometimes else ())
         return function
 
     return register
@@ -48,11 +58,15 @@ def _family(*names: str) -> Callable[[Callable[..., Parts]], Callable[..., Parts
 
 def _times(count: Node, logarithm: Node) -> Node:
     """`count * logarithm`, where nothing times minus infinity is nothing."""
-    return trace(lambda n, x: n * jnp.where(n == 0, 0, x), count, logarithm)
+    return call(_product, count, logarithm)
+
+
+def _product(n: Array, x: Array) -> Array:
+    return n * jnp.where(n == 0, 0, x)
 
 
 def _lgamma(x: Node) -> Node:
-    return trace(lax.lgamma, x)
+    return call(lax.lgamma, x)
 
 
 def _power_of(x: Node, exponent: Node) -> Node:
@@ -78,14 +92,20 @@ def half_normal(x: Node, scale: Node) -> Parts:
 def truncated_normal_mass(loc: Node, scale: Node, low: Node | None, high: Node | None) -> Node:
     """The log probability of the interval. Single bounds may be infinite."""
 
-    def mass(loc: jnp.ndarray, scale: jnp.ndarray, low: jnp.ndarray, high: jnp.ndarray) -> Node:
+    def mass(loc: Array, scale: Array, low: Array, high: Array) -> Array:
         a, b = ((jnp.where(jnp.isinf(bound), 0, bound) - loc) / scale for bound in (low, high))
         a = jnp.where(jnp.isinf(low), jnp.minimum(b, 0) - 40, a)
-        return log_normal_mass(a, jnp.where(jnp.isinf(high), jnp.maximum(a, 0) + 40, b))  # type: ignore[return-value]
+        return log_normal_mass(a, jnp.where(jnp.isinf(high), jnp.maximum(a, 0) + 40, b))
 
-    if high is None:
+    if high is None and _is_finite(low):
         return log_ndtr((loc - low) / scale)
-    return log_ndtr((high - loc) / scale) if low is None else trace(mass, loc, scale, low, high)
+    if low is None and _is_finite(high):
+        return log_ndtr((high - loc) / scale)
+    return trace(mass, loc, scale, low or -math.inf, high or math.inf)
+
+
+def _is_finite(bound: Node | None) -> TypeGuard[Node]:
+    return bound is not None and (not bound.known or bool(np.isfinite(fold(bound)).all()))
 
 
 @_family("GaussianRandomWalk")
@@ -118,7 +138,7 @@ def laplace(x: Node, loc: Node, scale: Node) -> Parts:
 
 @_family("Uniform")
 def uniform(x: Node, low: Node, high: Node) -> Parts:
-    return [-log(high - low)]
+    return [-log(high if number(low) == 0 else high - low)]
 
 
 @_family("ImproperUniform")
@@ -179,6 +199,8 @@ def poisson(x: Node, rate: Node) -> Parts:
 
 @_family("BernoulliLogits")
 def bernoulli_logits(x: Node, logits: Node) -> Parts:
+    if probs := odds.probability(logits):
+        return bernoulli(x, probs)
     return [-softplus((x * -2 + 1) * logits)]
 
 
@@ -197,6 +219,8 @@ def _choose(n: Node, k: Node) -> Parts:
 
 @_family("BinomialLogits")
 def binomial_logits(x: Node, logits: Node, total_count: Node) -> Parts:
+    if probs := odds.probability(logits):
+        return binomial(x, probs, total_count)
     return [x * logits - total_count * softplus(logits), *_choose(total_count, x)]
 
 
@@ -211,7 +235,20 @@ def binomial(x: Node, probs: Node, total_count: Node) -> Parts:
 @_family("NegativeBinomialProbs")
 def negative_binomial(x: Node, total_count: Node, probs: Node) -> Parts:
     kernel = _times(x, log(probs)) + total_count * log1m(probs)
-    return [kernel, _lgamma(total_count + x), -_lgamma(total_count), -_lgamma(x + 1)]
+    if total_count.variables:  # A difference of log gammas would cancel where the count is huge.
+        return [kernel, -call(betaln, total_count, x + 1) - log(total_count + x)]
+    return [kernel, _lgamma(total_count + x) - _lgamma(x + 1)]
+
+
+@_family("NegativeBinomialLogits", sometimes=True)
+def negative_binomial_logits(x: Node, total_count: Node, logits: Node) -> Parts | None:
+    probs = odds.probability(logits)
+    return None if probs is None else negative_binomial(x, total_count, probs)
+
+
+@_family("GammaPoisson", "NegativeBinomial2", sometimes=True)
+def gamma_poisson(x: Node, concentration: Node, rate: Node) -> Parts | None:
+    return negative_binomial_logits(x, concentration, -odds.log_odds(rate))
 
 
 @_family("GeometricProbs")
@@ -219,23 +256,38 @@ def geometric(x: Node, probs: Node) -> Parts:
     return [_times(x, log1m(probs)), log(probs)]
 
 
-def _chosen(x: Node, log_probs: Node) -> Node:
-    def choose(x: jnp.ndarray, table: jnp.ndarray) -> jnp.ndarray:
-        ndim = max(x.ndim + 1, table.ndim)
-        x, table = (a.reshape((1,) * (ndim - a.ndim) + a.shape) for a in (x[..., None], table))
-        return jnp.take_along_axis(table, x.astype(int), axis=-1, mode="clip")[..., 0]
+@_family("GeometricLogits", sometimes=True)
+def geometric_logits(x: Node, logits: Node) -> Parts | None:
+    probs = odds.probability(logits)
+    return None if probs is None else geometric(x, probs)
 
-    return trace(choose, x, log_probs)
+
+def _chosen(x: Array, table: Array) -> Array:
+    ndim = max(x.ndim + 1, table.ndim)
+    x, table = (a.reshape((1,) * (ndim - a.ndim) + a.shape) for a in (x[..., None], table))
+    return jnp.take_along_axis(table, x.astype(int), axis=-1, mode="clip")[..., 0]
 
 
 @_family("CategoricalProbs")
 def categorical(x: Node, probs: Node) -> Parts:
-    return [_chosen(x, log(probs))]
+    return [call(_chosen, x, log(probs))]
+
+
+@_family("CategoricalLogits", sometimes=True)
+def categorical_logits(x: Node, logits: Node) -> Parts | None:
+    probs = odds.normalised(logits)
+    return None if probs is None else categorical(x, probs)
 
 
 @_family("MultinomialProbs")
 def multinomial(x: Node, probs: Node, total_count: Node) -> Parts:
     return [Part(_times(x, log(probs)), 1), Part(-_lgamma(x + 1), 1), _lgamma(total_count + 1)]
+
+
+@_family("MultinomialLogits", sometimes=True)
+def multinomial_logits(x: Node, logits: Node, total_count: Node) -> Parts | None:
+    probs = odds.normalised(logits)
+    return None if probs is None else multinomial(x, probs, total_count)
 
 
 @_family("MultivariateNormal")
@@ -251,7 +303,7 @@ def _wishart(x: matrices.Matrix, df: Node, scale: matrices.Matrix) -> Parts:
     return [
         Part(scale.inverse().explicit() * x.explicit() * -0.5, 2),
         df * 0.5 * x.log_determinant(),
-        df * -0.5 * (scale.log_determinant() + size * 0.6931471805599453),
+        df * -0.5 * (scale.log_determinant() + size * math.log(2)),
         Part(-_lgamma(halves), 1),
     ]
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gibbs_jax.derive.analysis.operations import moved
+from gibbs_jax.derive.analysis.operations import Recursion, moved, recurse
 from gibbs_jax.derive.errors import Place, first_element
 from gibbs_jax.derive.reading.arguments import has_only_raw_nans
 from gibbs_jax.derive.reading.statement import Statement
@@ -29,13 +30,14 @@ class Gaps:
 
     def completed(self) -> Node:
         position = np.cumsum(self.where, dtype=np.int32).reshape(self.where.shape) - 1
-        data = np.where(self.where, 0, np.nan_to_num(self.data)).astype(self.variable.dtype)
+        # The gaps get a positive filler, which is never read, so that it hides no sign.
+        data = np.where(self.where, 1, self.data).astype(self.variable.dtype)
         at = np.maximum(position, 0)
         return graph.trace(lambda x: jnp.where(self.where, x[at], data), self.variable)
 
-    def taken(self, node: Node | None) -> Node | None:
+    def taken(self, node: Node) -> Node:
         """The elements at the gaps, of something that broadcasts to the site."""
-        if node is None or not node.shape:
+        if not node.shape:
             return node
         at = np.nonzero(self.where)
         return graph.trace(lambda x: jnp.broadcast_to(x, self.where.shape)[at], node)
@@ -51,7 +53,7 @@ class Gaps:
         return dataclasses.replace(statement, mask=mask)
 
 
-def find_gaps(statement: Statement, made_nan: bool) -> Gaps | None:
+def find_gaps(statement: Statement, made_nan: bool, taken: Container[str]) -> Gaps | None:
     given = statement.given
     if not statement.observed or not given.known or given.dtype.kind != "f":
         return None
@@ -61,9 +63,8 @@ def find_gaps(statement: Statement, made_nan: bool) -> Gaps | None:
     if statement.mask is not None and statement.mask.known and where.any():
         mask = np.broadcast_to(fold(statement.mask), statement.shape)
         mask = mask.reshape(mask.shape + (1,) * statement.event_dim)
-        where = (
-            where & mask if np.broadcast_shapes(where.shape, mask.shape) == where.shape else where
-        )
+        if np.broadcast_shapes(where.shape, mask.shape) == where.shape:
+            where = where & mask
     if not where.any():
         return None
     place, element = statement.place, first_element(where)[1]
@@ -77,28 +78,35 @@ def find_gaps(statement: Statement, made_nan: bool) -> Gaps | None:
             f"{element} is NaN, and a {statement.family} value cannot be partly missing.",
             "Leave the row out, or mask it with numpyro.handlers.mask.",
         )
-    data[np.isnan(data)] = 0
-    if statement.kind == "integer" and np.any(broken := data != np.round(data)):
-        index, element = first_element(broken)
-        raise place.error(f"{element} is {data[index]}, but must be whole.", "Correct the value.")
+    if statement.kind == "integer":
+        data[np.isnan(data)] = 0
+        if np.any(broken := ~np.isfinite(data) | (data != np.round(data))):
+            index, element = first_element(broken)
+            cause = f"{element} is {data[index]}, but must be whole."
+            raise place.error(cause, "Correct the value.")
     dtype = jnp.result_type(int if statement.kind == "integer" else float)
     name = f"{place.name}_missing"
+    while name in taken:
+        name += "_"
     variable = graph.variable(jax.ShapeDtypeStruct((int(where.sum()),), dtype), name)
     return Gaps(Place(name, place.line), where, data, variable)
 
 
 def _is_raw(node: Node, made_nan: bool) -> bool:
     """Whether the NaNs of a known value were in the data, and have only been moved since."""
-    if node.dtype.kind != "f" or not np.isnan(fold(node)).any():
-        return True
-    if node.op == "constant":
-        return not made_nan or has_only_raw_nans(np.asarray(node.value))
-    sources = node.inputs if node.op == "convert_element_type" else moved(node)
-    holding = [source for source in sources if np.isnan(fold(source)).any()]
-    return bool(holding) and all(_is_raw(source, made_nan) for source in holding)
+
+    def rule(x: Node) -> Recursion[bool]:
+        if x.op == "constant":
+            return not made_nan or has_only_raw_nans(np.asarray(x.value))
+        sources = x.inputs if x.op == "convert_element_type" else moved(x)
+        holding = [source for source in sources if np.isnan(fold(source)).any()]
+        answers = yield holding
+        return bool(answers) and all(answers)
+
+    return recurse(rule, node)
 
 
 def _filler(statement: Statement, gaps: Gaps) -> np.ndarray:
     """Any valid value will do at a masked element, so take an observed one."""
-    seen = gaps.data[~gaps.where]
+    seen = gaps.data[~gaps.where & ~np.isnan(gaps.data)]
     return np.asarray(seen.max() if seen.size else 0.5, gaps.variable.dtype)

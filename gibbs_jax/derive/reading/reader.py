@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions.transforms import biject_to
 
 from gibbs_jax.derive.analysis import algebra
 from gibbs_jax.derive.analysis.signs import Sign, declare, sign
-from gibbs_jax.derive.errors import ModelError
-from gibbs_jax.derive.model import Factor, Model, Role, Site, substituted
-from gibbs_jax.derive.reading import validation
+from gibbs_jax.derive.errors import ModelError, Place
+from gibbs_jax.derive.model import Factor, Model, Role, Site, Term, substituted
+from gibbs_jax.derive.reading import nonfinite, validation
 from gibbs_jax.derive.reading.arguments import describe, in_working_precision
 from gibbs_jax.derive.reading.families import FAMILIES
 from gibbs_jax.derive.reading.missing import Gaps, find_gaps
-from gibbs_jax.derive.reading.recording import Recorder, Recording
+from gibbs_jax.derive.reading.recording import Recorder
 from gibbs_jax.derive.reading.scans import unroll_scans
 from gibbs_jax.derive.reading.statement import Statement
 from gibbs_jax.derive.reading.terms import canonical_parameters, terms_of
@@ -33,81 +34,120 @@ def read_model(
     function: Callable[..., Any], data: Mapping[str, Any], held: Collection[str]
 ) -> Model:
     """Sites in `held` stay in the state even if they have no children."""
-    recorder = Recorder(function, in_working_precision(data))
-    variables = {n: graph.variable(t, n) for n, t in recorder.latent_types().items()}
-    key = graph.variable(KEY, "key")
-    values, carried = dict(variables), []
-
-    def record(drawn: Collection[str] = ()) -> Recording:
-        found = recorder.record(values, key, drawn)
-        carried.clear()
-        nodes = (list(found.statements.values()), found.deterministic)
-        statements, deterministic = unroll_scans(nodes, carried)
-        return Recording({s.place.name: s for s in statements}, deterministic, found.order)
-
-    recording = record()
-    gaps = {
-        name: found
-        for name, statement in recording.statements.items()
-        if (found := find_gaps(statement, recorder.made_nan))
-    }
-    if gaps:
-        values.update({name: found.completed() for name, found in gaps.items()})
-        variables.update({name: found.variable for name, found in gaps.items()})
-        recording = record()
-    if not variables:
+    reader = _Reader(Recorder(function, in_working_precision(data)))
+    reader.impute()
+    if not reader.variables:
         raise ModelError(f"{describe(function)} has no latent site, so there is nothing to sample.")
-    if drawn := _childless(recording.statements, variables, held):
-        recording = record(drawn)
-        undrawable = [name for name in drawn if recording.statements[name].draw is None]
-        drawn = _childless(recording.statements, variables, [*held, *undrawable])
+    reader.find_childless(held)
+    return reader.model()
 
-    statements = recording.statements
-    sites = {
-        n: _site(statements[n], variables[n], gaps.get(n)) for n in statements if n in variables
-    }
-    checks: validation.Pending = []
-    _validate(recorder, recording, carried, list(sites.values()), gaps, checks)
-    terms, factors = [], []
-    for name, statement in statements.items():
-        if name in drawn and name not in gaps:
-            continue
-        statement = gaps[name].masked_out(statement) if name in drawn else statement
-        parameters = canonical_parameters(statement)
-        own = terms_of(statement, parameters)
-        if name in gaps and name not in drawn:
-            own = [_as_support(term, statement, gaps[name]) for term in own]
-        terms += own
-        factors.append(_factor(statement, parameters))
-        if name in sites and name not in gaps:
-            sites[name] = dataclasses.replace(sites[name], parameters=parameters)
-    if clean := validation.without_unused_nans(terms, list(sites.values())):
-        terms = substituted(terms, clean)
-        factors = [
-            dataclasses.replace(f, parameters=graph.replace(f.parameters, clean)) for f in factors
-        ]
 
-    def draw(name: str) -> Node:
-        node = statements[name].draw
-        node = (gaps[name].taken(node) if name in gaps else node) or node
-        like = sites[name].variable
+class _Reader:
+    """Records the model anew whenever it has learnt more about the sites."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.key = recorder, graph.variable(KEY, "key")
+        self.variables = {n: graph.variable(t, n) for n, t in recorder.latent_types().items()}
+        self.values = dict(self.variables)
+        self.gaps: dict[str, Gaps] = {}
+        self.drawn: set[str] = set()
+        self._record()
+        if self.recording.empty and not any(s.observed for s in self.statements.values()):
+            remedy = "Check how the data were read. To sample the prior, pass None for them."
+            raise self.recording.empty[0].error("its observed values are empty.", remedy)
+
+    def _record(self) -> None:
+        self.recording = found = self.recorder.record(self.values, self.key, self.drawn)
+        self.carried: list[Node] = []
+        nodes = (list(found.statements.values()), found.deterministic)
+        statements, self.deterministic = unroll_scans(nodes, self.carried)
+        self.statements: dict[str, Statement] = {s.place.name: s for s in statements}
+
+    def impute(self) -> None:
+        for name, statement in self.statements.items():
+            if gaps := find_gaps(statement, self.recorder.made_nan, self.recorder.places):
+                self.gaps[name], self.variables[name] = gaps, gaps.variable
+                self.values[name] = gaps.completed()
+        if self.gaps:
+            self._record()
+
+    def find_childless(self, held: Collection[str]) -> None:
+        self.drawn = _childless(self.statements, self.variables, held)
+        if self.drawn:
+            self._record()
+            undrawable = [name for name in self.drawn if self.statements[name].draw is None]
+            held = [*held, *(self.variables[name].params["name"] for name in undrawable)]
+            self.drawn = _childless(self.statements, self.variables, held)
+
+    def model(self) -> Model:
+        sites = {
+            name: _site(statement, self.variables[name], self.gaps.get(name), name in self.drawn)
+            for name, statement in self.statements.items()
+            if name in self.variables
+        }
+        checks = self._validate(list(sites.values()))
+        terms, factors = self._density()
+        used = [pair for name in sites if name in self.drawn for pair in self._draw_inputs(name)]
+        priors = {f.place.name: f.parameters for f in factors if f.place.name not in self.gaps}
+        fields = {
+            name: {"parameters": priors.get(name, {}), "centre": s.centre, "spread": s.spread}
+            for name, s in sites.items()
+        }
+        others = fields, [factor.parameters for factor in factors]
+        if clean := nonfinite.stand_ins(terms, used, others, list(sites.values())):
+            terms, (fields, parameters) = substituted(terms, clean), graph.replace(others, clean)
+            factors = [replace(f, parameters=p) for f, p in zip(factors, parameters, strict=True)]
+        sites = {name: replace(site, **fields[name]) for name, site in sites.items()}
+        reported = {name: (site.name, site.variable) for name, site in sites.items()}
+        reported |= {name: (name, node) for name, node in self.deterministic.items()}
+        return Model(
+            sites=[site for name, site in sites.items() if name not in self.drawn],
+            terms=terms,
+            factors=factors,
+            childless=[(sites[name], self._draw(name)) for name in sites if name in self.drawn],
+            key=self.key,
+            reported=dict(reported[name] for name in self.recording.order if name in reported),
+            completed={name: self.values[name] for name in self.gaps},
+            checks=checks,
+        )
+
+    def _density(self) -> tuple[list[Term], list[Factor]]:
+        terms, factors = [], []
+        for name, statement in self.statements.items():
+            gaps = self.gaps.get(name)
+            if name in self.drawn:
+                if gaps is None:
+                    continue
+                statement, gaps = gaps.masked_out(statement), None
+            parameters = canonical_parameters(statement)
+            own = terms_of(statement, parameters)
+            terms += own if gaps is None else [_as_support(term, statement, gaps) for term in own]
+            factors.append(_factor(statement, parameters))
+        return terms, factors
+
+    def _at_site(self, name: str, node: Node) -> Node:
+        return self.gaps[name].taken(node) if name in self.gaps else node
+
+    def _draw(self, name: str) -> Node:
+        like, node = self.variables[name], self._at_site(name, self.statements[name].draw)
         return graph.trace(lambda x: jnp.broadcast_to(x, like.shape).astype(like.dtype), node)
 
-    reported = {name: site.variable for name, site in sites.items()} | recording.deterministic
-    return Model(
-        sites=[site for name, site in sites.items() if name not in drawn],
-        terms=terms,
-        factors=factors,
-        childless=[(site, draw(name)) for name, site in sites.items() if name in drawn],
-        key=key,
-        reported={
-            sites[name].name if name in sites else name: reported[name]
-            for name in recording.order
-            if name in reported
-        },
-        completed={name: values[name] for name in gaps},
-        checks=checks,
-    )
+    def _draw_inputs(self, name: str) -> list[tuple[Place, Node]]:
+        statement = self.statements[name]
+        return [(statement.place, self._at_site(name, x)) for x in statement.parameters.values()]
+
+    def _validate(self, sites: list[Site]) -> validation.Pending:
+        checks: validation.Pending = []
+        roots: list[tuple[Place, Any]] = []
+        for name, s in self.statements.items():
+            validation.check_values(s, self.gaps.get(name), checks)
+            uses = [s.parameters, s.given, s.low, s.high, s.mask, s.scale, s.log_prob]
+            roots.append((s.place, uses))
+        roots += [(self.recorder.places[name], node) for name, node in self.deterministic.items()]
+        in_scans = [s.place for s in self.statements.values() if s.within_scan]
+        roots.append((in_scans[0] if in_scans else roots[-1][0], self.carried))
+        validation.check_indices(roots, sites, checks)
+        return checks
 
 
 def _childless(
@@ -145,19 +185,19 @@ def _parents(statement: Statement) -> frozenset[Node]:
     return found | (statement.log_prob.variables - own)
 
 
-def _site(statement: Statement, variable: Node, gaps: Gaps | None) -> Site:
+def _site(statement: Statement, variable: Node, gaps: Gaps | None, childless: bool) -> Site:
     place, kind = statement.place, statement.kind
-    if kind == "other" and (statement.constraint is None or statement.constraint.is_discrete):
+    if kind == "other" and not childless and not _has_coordinates(statement.constraint):
         raise place.error(
             f"a latent {statement.family} with support {statement.support} cannot be updated.",
-            "Write it with scalar sites, such as a Categorical for each trial.",
+            "Write it with other sites: a Categorical for each trial, say, or normal coordinates.",
         )
     low, high = (_finite(bound) for bound in (statement.low, statement.high))
     centre, spread = statement.centre, statement.spread
     if gaps is not None:
         place = gaps.place
-        low, high, centre, spread = map(gaps.taken, (low, high, centre, spread))
-    signs = Sign.POSITIVE | Sign.UNIT if kind == "simplex" else Sign.UNKNOWN
+        low, high, centre, spread = jax.tree.map(gaps.taken, (low, high, centre, spread))
+    signs = Sign.POSITIVE | Sign.UNIT | Sign.ROWS_SUM_TO_ONE if kind == "simplex" else Sign.UNKNOWN
     if low is not None and Sign.NONNEGATIVE in sign(low):
         signs |= Sign.POSITIVE if kind == "real" else Sign.NONNEGATIVE
     if high is not None and Sign.AT_MOST_ONE in sign(high):
@@ -179,15 +219,22 @@ def _site(statement: Statement, variable: Node, gaps: Gaps | None) -> Site:
     )
 
 
+def _has_coordinates(constraint: Any) -> bool:
+    try:
+        return constraint is not None and not constraint.is_discrete and bool(biject_to(constraint))
+    except NotImplementedError:
+        return False
+
+
 def _finite(bound: Node | None) -> Node | None:
     return None if bound is None or (bound.known and np.isinf(fold(bound)).all()) else bound
 
 
-def _as_support(term: Any, statement: Statement, gaps: Gaps) -> Any:
+def _as_support(term: Term, statement: Statement, gaps: Gaps) -> Term:
     """With fixed bounds, the guard on a partly missing value concerns its latent part alone."""
     own = term.role == Role.GUARD and term.log.variables == {gaps.variable}
     if own and statement.inside in graph.ancestors(term.log):
-        return dataclasses.replace(term, place=gaps.place, role=Role.SUPPORT)
+        return replace(term, place=gaps.place, role=Role.SUPPORT)
     return term
 
 
@@ -196,23 +243,3 @@ def _factor(statement: Statement, parameters: dict[str, Node]) -> Factor:
     value = algebra.tidy(statement.value)
     s = statement
     return Factor(s.place, family, parameters, value, s.shape, s.mask, s.scale)
-
-
-def _validate(
-    recorder: Recorder,
-    recording: Recording,
-    carried: list[Node],
-    sites: list[Site],
-    gaps: Mapping[str, Gaps],
-    checks: validation.Pending,
-) -> None:
-    roots = []
-    for name, s in recording.statements.items():
-        found = gaps.get(name)
-        env = (
-            {found.variable: np.zeros(found.variable.shape, found.variable.dtype)} if found else {}
-        )
-        validation.check_values(s, env, found and found.where, checks)
-        roots.append((s.place, [s.parameters, s.given, s.low, s.high, s.mask, s.log_prob]))
-    roots += [(recorder.places[name], node) for name, node in recording.deterministic.items()]
-    validation.check_indices([*roots, (roots[-1][0], carried)], sites, checks)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,10 +19,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
+from numpyro.primitives import Messenger
 
 from gibbs_jax import random
 from gibbs_jax.derive.errors import ModelError, Place
-from gibbs_jax.derive.reading.arguments import describe
+from gibbs_jax.derive.reading.arguments import describe, indexable
 from gibbs_jax.derive.reading.statement import Statement, read_statement, unwrapped
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
@@ -30,6 +33,7 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]),
     contextlib.__file__,
 )
+_NUMPYRO_SETTINGS = threading.RLock()
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Recording:
     statements: dict[str, Statement]
     deterministic: dict[str, Node]
     order: list[str]
+    empty: list[Place]  # Observed sites without elements, which are left out.
 
 
 @dataclass
@@ -56,7 +61,13 @@ class Recorder:
             names.extend(name for name, site in sites.items() if _is_latent(site))
             return [sites[name]["value"] for name in names]
 
-        types = jax.eval_shape(values)
+        try:
+            types = jax.eval_shape(values)
+        except ModelError as error:
+            if not isinstance(error.__cause__, jax.errors.TracerArrayConversionError):
+                raise
+            self.data = indexable(self.data)
+            types = jax.eval_shape(values)
         return {
             n: jax.ShapeDtypeStruct(t.shape, t.dtype) for n, t in zip(names, types, strict=True)
         }
@@ -64,28 +75,36 @@ class Recorder:
     def record(self, values: Mapping[str, Node], key: Node, drawn: Collection[str]) -> Recording:
         """Trace with `values` for the sites, and with a forward draw of each site in `drawn`."""
         order: list[str] = []
+        empty: list[Place] = []
 
         def run(values: dict[str, jax.Array], key: jax.Array) -> tuple[dict, dict]:
             statements, deterministic = {}, {}
-            for number, (name, site) in enumerate(self._run(values).items()):
+            sites = self._run(values)
+            for number, (name, site) in enumerate(sites.items()):
                 if site["type"] == "deterministic" or _is_point_mass(site):
                     deterministic[name] = jnp.asarray(site["value"])
+                    order.append(name)
+                elif site["type"] == "sample" and _is_empty(site):
+                    empty.extend([self.places[name]] if site["is_observed"] else [])
                 elif site["type"] == "sample":
-                    with self._blamed(self.places[name]), numpyro.validation_enabled(False):
-                        own_key = random.fold_in(key, number) if name in drawn else None
-                        statements[name] = read_statement(
-                            site, self.places[name], name in values, own_key
-                        )
-                else:
-                    continue
-                order.append(name)
+                    place, own_key = self.places[name], None
+                    if name in drawn:
+                        own_key = random.fold_in(key, number)
+                    stem = name.removesuffix("_unobserved")
+                    stands_in = stem != name and f"{stem}_observed" in sites
+                    with self._blamed(place), _supports_checked(True):
+                        statement = read_statement(site, place, name in values, stands_in, own_key)
+                    statements[name] = statement
+                    order.append(name)
             return statements, deterministic
 
         statements, deterministic = graph.trace(run, dict(values), key)
         statements = {name: statements[name] for name in order if name in statements}
-        return Recording(statements, deterministic, order)
+        return Recording(statements, deterministic, order, empty)
 
     def _run(self, values: Mapping[str, Any], invent: bool = False) -> dict[str, Any]:
+        direction = _Direction()
+
         def value_of(site: dict[str, Any]) -> Any:
             place = Place(site["name"], _line(traceback.walk_stack(sys._getframe())))
             if site["type"] == "plate":
@@ -96,12 +115,14 @@ class Recorder:
                 return None
             if site["value"] is not None:
                 _check_observed(site, place)
-            if place.name in values or site["value"] is not None:
-                return values.get(place.name)
+            if place.name in values:
+                return values[place.name][::-1] if direction.reverse else values[place.name]
+            if site["value"] is not None:
+                return None
             shape = (*site["kwargs"]["sample_shape"], *site["fn"].shape())
             if _is_point_mass(site):
                 return jnp.broadcast_to(unwrapped(site["fn"])[0].v, shape)
-            if not invent:
+            if not invent and not _is_empty(site):
                 raise place.error("it appears in only some runs.", "Declare the same sites always.")
             return jnp.zeros(shape, int if site["fn"].support.is_discrete else float)
 
@@ -110,11 +131,12 @@ class Recorder:
 
         with (
             self._blamed(None),
-            numpyro.validation_enabled(False),
+            _supports_checked(not invent),
             np.errstate(invalid="call", call=note_nan),
             handlers.block(),
             handlers.trace() as sites,
             handlers.substitute(substitute_fn=value_of),
+            direction,
         ):
             self.model(**self.data)
         return sites
@@ -131,16 +153,50 @@ class Recorder:
             where = place or next((p for p in self.places.values() if p.line == line), None)
             last = f", after site {[*self.places][-1]!r}" if self.places else ""
             start = where or f"{describe(self.model)} failed at {line}{last}"
-            raise ModelError(f"{start}: {_explained(error)}") from error
+            raise ModelError(f"{start}: {_explained(error, self.data)}") from error
 
 
-def _explained(error: Exception) -> str:
+class _Direction(Messenger):
+    """Knows whether a reversed scan is running. NumPyro hands that its values in the order of the
+    steps, but records them in the order of the data."""
+
+    reverse = False
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "control_flow" and msg["fn"].__name__ == "scan_wrapper":
+            self.reverse = msg["args"][4]
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "control_flow":
+            self.reverse = False
+
+
+@contextlib.contextmanager
+def _supports_checked(checked: bool) -> Iterator[None]:
+    """Set whether `log_prob` is minus infinity outside a support, and leave parameters unchecked.
+
+    A factor or a transformed distribution may have no other guard. NumPyro's check of parameters
+    would compile code, and would neither name the site nor heed its mask.
+    """
+    base: Any = dist.Distribution
+    with _NUMPYRO_SETTINGS:
+        before = base._validate_args, base.validate_args
+        base._validate_args, base.validate_args = checked, lambda self, strict=True: None
+        try:
+            yield
+        finally:
+            base._validate_args, base.validate_args = before
+
+
+def _explained(error: Exception, data: Mapping[str, Any]) -> str:
     cause = (str(error).strip() or type(error).__name__).splitlines()[0]
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return (
             f"{cause}\nA latent site or traced data reached NumPy or a Python condition. Use "
             "jax.numpy on it, and wrap an array that it indexes in jnp.asarray."
         )
+    if empty := [name for name, x in data.items() if 0 in getattr(x, "shape", ())]:
+        return f"{cause}\nThe argument {empty[0]!r} is empty: check how the data were read."
     if "shape" in cause.lower():
         return f"{cause}\nCheck that the data's lengths agree with each other and with the plates."
     return f"{cause}\nCheck this line and the data that it uses."
@@ -161,8 +217,16 @@ def _is_point_mass(site: Mapping[str, Any]) -> bool:
     return type(unwrapped(site["fn"])[0]) is dist.Delta
 
 
+def _is_empty(site: Mapping[str, Any]) -> bool:
+    fn = site["fn"]
+    shapes = (site["kwargs"]["sample_shape"], fn.shape(), np.shape(site["value"]))
+    return 0 in fn.batch_shape if isinstance(unwrapped(fn)[0], dist.Unit) else 0 in sum(shapes, ())
+
+
 def _is_latent(site: Mapping[str, Any]) -> bool:
-    return site["type"] == "sample" and not site["is_observed"] and not _is_point_mass(site)
+    if site["type"] != "sample" or site["is_observed"]:
+        return False
+    return not _is_point_mass(site) and not _is_empty(site)
 
 
 def _check_plate(site: Mapping[str, Any], place: Place) -> None:
@@ -181,9 +245,12 @@ def _check_observed(site: Mapping[str, Any], place: Place) -> None:
         both = np.broadcast_shapes(given, expected)
     except ValueError:
         both = None
-    crossed = both is None or (np.prod(both) > max(np.prod(given), np.prod(expected)))
-    event = given[len(given) - fn.event_dim :] if fn.event_dim else ()
-    if crossed or (unwrapped(fn)[0].event_dim and event[-1:] != fn.event_shape[-1:]):
+    base, mask = unwrapped(fn)
+    crossed = both is None or math.prod(both) > max(math.prod(given), math.prod(expected))
+    # A column among the predictors has met a vector, so every row would count once for each row.
+    squared = mask is None and len(given) == 1 and given[0] > 1 and expected == given * 2
+    other_event = base.event_dim and given[len(given) - base.event_dim :] != base.event_shape
+    if crossed or (squared and not base.event_dim) or other_event:
         raise place.error(
             f"the observed values have shape {given}, but their distribution has {expected}.",
             "Give both the same shape. A column of shape (n, 1) may need .ravel().",

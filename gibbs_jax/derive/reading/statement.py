@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +15,10 @@ from numpyro.distributions import constraints
 
 from gibbs_jax import random
 from gibbs_jax.derive.errors import Place
-from gibbs_jax.derive.reading.families import FAMILIES, parameter_names
+from gibbs_jax.derive.reading.families import FAMILIES, SOMETIMES, parameter_names
 
 _TRUNCATED = ("LeftTruncated", "RightTruncated", "TwoSidedTruncated")
-
-
-def _static() -> Any:
-    return field(metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -28,17 +26,18 @@ def _static() -> Any:
 class Statement:
     """The fields that are not static hold arrays during the trace, and nodes after it."""
 
-    place: Place = _static()
-    family: str = _static()
-    observed: bool = _static()
-    truncated: bool = _static()
-    within_scan: bool = _static()
-    shape: tuple[int, ...] = _static()  # Of the batch, with reinterpreted dimensions put back.
-    event_dim: int = _static()
-    kind: str = _static()
-    support: str = _static()
-    constraint: Any = _static()
-    rules: tuple[tuple[str, str, bool], ...] = _static()  # Parameter, constraint, is elementwise.
+    place: Place = field(metadata=_STATIC)
+    family: str = field(metadata=_STATIC)
+    observed: bool = field(metadata=_STATIC)
+    truncated: bool = field(metadata=_STATIC)
+    within_scan: bool = field(metadata=_STATIC)
+    shape: tuple[int, ...] = field(metadata=_STATIC)  # Of the batch, with `to_event` undone.
+    event_dim: int = field(metadata=_STATIC)
+    kind: str = field(metadata=_STATIC)
+    support: str = field(metadata=_STATIC)
+    constraint: Any = field(metadata=_STATIC)
+    # Each parameter's name, its constraint, and whether that is on single elements.
+    rules: tuple[tuple[str, str, bool], ...] = field(metadata=_STATIC)
     given: Any  # The value as the model gave it,
     value: Any  # and with a valid stand-in wherever it is masked.
     parameters: dict[str, Any]
@@ -55,7 +54,7 @@ class Statement:
 
 
 def unwrapped(fn: Any) -> tuple[Any, Any]:
-    """The distribution under all `to_event`, `expand` and `mask` calls, and the mask on its batch."""
+    """The distribution under all `to_event`, `expand` and `mask` calls, and its batch's mask."""
     masks = []
     while type(fn) in (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution):
         if type(fn) is dist.MaskedDistribution and fn._mask is not True:
@@ -70,22 +69,32 @@ def unwrapped(fn: Any) -> tuple[Any, Any]:
     return fn, combined
 
 
+def unless_masked(valid: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """A test of each element of the batch, which masked elements pass."""
+    return valid if mask is None else jnp.where(mask, valid, True)
+
+
 def read_statement(
-    site: Mapping[str, Any], place: Place, imputed: bool, key: jax.Array | None
+    site: Mapping[str, Any], place: Place, imputed: bool, stands_in: bool, key: jax.Array | None
 ) -> Statement:
-    """With a key, the statement includes a draw from its distribution."""
+    """With a key, the statement includes a draw from its distribution.
+
+    A site that is `imputed` gets a centre and a spread. One that `stands_in` is the latent part of
+    a site with an `obs_mask`.
+    """
     fn, observed = site["fn"], site["is_observed"]
     base, mask = unwrapped(fn)
-    if not observed and place.name.endswith("_unobserved"):
-        mask = None  # `obs_mask` leaves unused entries without a density: give them the prior's.
+    scale = site["scale"]
+    if scale is not None:
+        scale = _padded(_real(scale), fn.event_dim - base.event_dim)
+    if stands_in:  # `obs_mask` leaves unused entries without a density: give them the prior's.
+        scale = None if scale is None or mask is None else jnp.where(mask, scale, 1)
+        mask = None
     value = given = jnp.asarray(site["value"])
     support = base.support
     if observed and mask is not None and base.event_shape != (0,):
         with contextlib.suppress(NotImplementedError):
             value = jnp.where(_padded(mask, base.event_dim), given, support.feasible_like(given))
-    scale = site["scale"]
-    if scale is not None:
-        scale = _padded(jnp.asarray(scale, float), fn.event_dim - base.event_dim)
     shapes = [shape[: len(shape) - base.event_dim] for shape in (fn.shape(), value.shape)]
     shape = jnp.broadcast_shapes(*shapes, () if scale is None else scale.shape)
 
@@ -93,7 +102,8 @@ def read_statement(
     inner = base.base_dist if truncated else base
     family = _family(inner)
     parameters = {name: _real(getattr(inner, name)) for name in parameter_names(family)}
-    by_formula = family in FAMILIES and not truncated and mask is None and scale is None
+    plain = not truncated and mask is None and scale is None
+    by_formula = plain and family in FAMILIES and family not in SOMETIMES
     rules, valid = _checked_parameters(inner, parameters)
     kind, low, high, constraint = _support(support)
     centre, spread = (None, None) if observed and not imputed else _bulk(inner, kind)
@@ -113,12 +123,12 @@ def read_statement(
         value=value,
         parameters=parameters,
         valid=valid,
-        inside=None if constraints.is_dependent(support) else jnp.asarray(support(value)),
+        inside=_inside(support, value, base.event_dim),
         low=low,
         high=high,
         mask=None if mask is None else jnp.asarray(mask),
         scale=scale,
-        log_prob=None if by_formula else base.log_prob(_for_density(value, kind)),
+        log_prob=None if by_formula else _log_prob(base, value, kind),
         centre=centre,
         spread=spread,
         draw=None if key is None else _forward(key, base, inner, shape, low, high),
@@ -139,12 +149,21 @@ def _real(array: Any) -> jax.Array:
     return jnp.asarray(array, float)
 
 
-def _for_density(value: jax.Array, kind: str) -> jax.Array:
-    return value.astype(int if kind == "integer" else float)
+def _log_prob(fn: Any, value: jax.Array, kind: str) -> jax.Array:
+    """The statement's own support gets a guard. Only the distributions inside it check theirs."""
+    fn = copy.copy(fn)
+    fn._validate_args = False
+    return fn.log_prob(value.astype(int if kind == "integer" else float))
+
+
+def _elementwise(constraint: Any) -> Any:
+    while isinstance(constraint, constraints.independent):
+        constraint = constraint.base_constraint
+    return constraint
 
 
 def _named(constraint: Any) -> str:
-    return type(constraint).__name__.lstrip("_")
+    return type(_elementwise(constraint)).__name__.lstrip("_")
 
 
 def _checked_parameters(fn: Any, parameters: Mapping[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -160,11 +179,17 @@ def _checked_parameters(fn: Any, parameters: Mapping[str, Any]) -> tuple[tuple, 
     return tuple(rules), valid
 
 
+def _inside(support: Any, value: jax.Array, event_dim: int) -> jax.Array | None:
+    """Whether each element of the batch is in the support."""
+    if constraints.is_dependent(support):
+        return None
+    inside = jnp.asarray(support(value))
+    return inside.all(range(support.event_dim - event_dim, 0))
+
+
 def _support(support: Any) -> tuple[str, Any, Any, Any]:
     """A site's kind, its elementwise bounds, and its constraint if those do not describe it."""
-    inner = support
-    while isinstance(inner, constraints.independent):
-        inner = inner.base_constraint
+    inner = _elementwise(support)
     if inner is constraints.boolean:
         return "integer", _real(0), _real(1), None
     if inner is constraints.simplex:
@@ -191,9 +216,17 @@ def _bulk(fn: Any, kind: str) -> tuple[Any, Any]:
         return None, None
 
 
+def _parts(fn: Any) -> list[Any]:
+    """A distribution and all those that it is built from."""
+    fields = jax.tree.leaves(vars(fn), is_leaf=lambda x: isinstance(x, dist.Distribution))
+    return [fn, *(y for x in fields if isinstance(x, dist.Distribution) for y in _parts(x))]
+
+
 def _forward(key: jax.Array, fn: Any, inner: Any, shape: tuple, low: Any, high: Any) -> Any:
     """A draw of the whole site, by our own variates where NumPyro's are slow or fail in a tail."""
     family = _family(inner)
+    if any(not type(part).__module__.startswith("numpyro.") for part in _parts(fn)):
+        return None  # The user's density need not be normalised, or match an inherited `sample`.
     low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
     if family == "Normal" and fn is inner:
         return fn.loc + fn.scale * random.normal(key, shape)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,11 @@ from jax.scipy import special
 
 from gibbs_jax.derive.analysis import algebra, matrices
 from gibbs_jax.derive.analysis.operations import RESHAPES, broadcast, rearranged, reshape
-from gibbs_jax.derive.analysis.signs import Sign, number, sign
+from gibbs_jax.derive.analysis.signs import Sign, is_sure, number, sign
 from gibbs_jax.derive.model import Role, Term
 from gibbs_jax.derive.reading.families import FAMILIES, Part, Parts, truncated_normal_mass
-from gibbs_jax.derive.reading.statement import Statement
-from gibbs_jax.engine.graph import Node, atom, match, trace
+from gibbs_jax.derive.reading.statement import Statement, unless_masked
+from gibbs_jax.engine.graph import Node, atom, call, match, replace, trace
 
 _PROVED_BY = {
     "Positive": Sign.POSITIVE,
@@ -34,7 +33,7 @@ _LINKS: list[tuple[str, Callable[[jax.Array], jax.Array]]] = [
 def canonical_parameters(statement: Statement) -> dict[str, Node]:
     """The parameters with links and matrix factorisations marked, and logs and powers tidied."""
     parameters = dict(statement.parameters)
-    if "probs" in parameters and statement.event_dim == 0 and "Categ" not in statement.family:
+    if "probs" in parameters and statement.family.startswith(("Bernoulli", "Binomial")):
         parameters["probs"] = _with_link(parameters["probs"])
     if "scale_tril" in parameters:
         parameters["scale_tril"] = matrices.recognise(parameters["scale_tril"])
@@ -49,7 +48,7 @@ def terms_of(statement: Statement, parameters: dict[str, Node]) -> list[Term]:
     parts = None if any(w.variables for w in weights) else _by_formula(statement, parameters)
     role = Role.GENERIC if parts is None else Role.DENSITY
     if parts is None:
-        log_prob = algebra.tidy(statement.log_prob)
+        log_prob = algebra.tidy(replace(statement.log_prob, {}, _without_idle_guard))
         if not weights:
             copies = math.prod(statement.shape) / max(log_prob.size, 1)
             pieces = algebra.summands(log_prob if copies == 1 else log_prob * copies)
@@ -58,6 +57,14 @@ def terms_of(statement: Statement, parameters: dict[str, Node]) -> list[Term]:
         parts = [log_prob]
     terms = [_weighted(p if isinstance(p, Part) else Part(p), statement, role) for p in parts]
     return [term for term in terms if term.log.variables] + _guards(statement, parameters, role)
+
+
+def _without_idle_guard(node: Node) -> Node:
+    """NumPyro's test of a support would hide the form of the density, also where it must pass."""
+    if node.op != "select_n" or len(node.inputs) != 3 or not node.variables:
+        return node
+    inside, otherwise, density = node.inputs
+    return density if number(otherwise) == -math.inf and is_sure(inside) else node
 
 
 def _with_link(probs: Node) -> Node:
@@ -84,14 +91,18 @@ def _link(name: str, argument: Node) -> Node:
 def _by_formula(statement: Statement, parameters: dict[str, Node]) -> Parts | None:
     if statement.family not in FAMILIES:
         return None
-    value = algebra.tidy(trace(lambda x: x.astype(float), statement.value))
+    value = algebra.tidy(call(_as_real, statement.value))
     parts = FAMILIES[statement.family](value, **parameters)
     bounds = [bound for bound in (statement.low, statement.high) if bound is not None]
     if not statement.truncated or not any(n.variables for n in [*parameters.values(), *bounds]):
         return parts
-    if statement.family != "Normal":
+    if parts is None or statement.family != "Normal":
         return None
     return [*parts, -truncated_normal_mass(**parameters, low=statement.low, high=statement.high)]
+
+
+def _as_real(x: jax.Array) -> jax.Array:
+    return x.astype(float)
 
 
 def _weighted(part: Part, statement: Statement, role: Role) -> Term:
@@ -103,14 +114,14 @@ def _weighted(part: Part, statement: Statement, role: Role) -> Term:
 
     def weigh(node: Node) -> Node:
         scalar, rest = algebra.split_scalar(node) if masked else (None, node)
-        rest = trace(_unless_masked, weight, rest) if masked else rest
+        rest = call(_unless_masked, weight, rest) if masked else rest
         rest = rest if isinstance(weight, float) and weight == 1 else rest * weight
         return scalar * rest if scalar else rest
 
     if part.log is not None:
         return Term(weigh(part.log), statement.place, role)
     assert part.residual is not None and part.precision is not None
-    residual = trace(_unless_masked, weight, part.residual) if masked else part.residual
+    residual = call(_unless_masked, weight, part.residual) if masked else part.residual
     return Term.square(residual, weigh(part.precision), statement.place)
 
 
@@ -136,7 +147,7 @@ def _guards(statement: Statement, parameters: dict[str, Node], role: Role) -> li
     guards = _support_guards(statement, masked=True)
     for name, constraint, elementwise in statement.rules:
         valid = statement.valid[name]
-        if not valid.variables or not elementwise:
+        if not valid.variables or not (elementwise or constraint == "Positive"):
             continue
         needed = Sign.NONNEGATIVE if statement.family == "Poisson" else _PROVED_BY.get(constraint)
         if needed is None or name not in parameters or needed not in sign(parameters[name]):
@@ -158,13 +169,7 @@ def _support_guards(statement: Statement, masked: bool) -> list[Term]:
 
 
 def _guard(valid: Node, statement: Statement, role: Role, masked: bool) -> Term:
-    mask: Any = statement.mask if masked else None
-
     def penalty(valid: jax.Array, mask: jax.Array | None) -> jax.Array:
-        if mask is not None:
-            valid = valid | ~mask.reshape(
-                mask.shape + (1,) * max(valid.ndim - len(statement.shape), 0)
-            )
-        return jnp.where(valid, 0.0, -jnp.inf).astype(float)
+        return jnp.where(unless_masked(valid, mask), 0.0, -jnp.inf).astype(float)
 
-    return Term(trace(penalty, valid, mask), statement.place, role)
+    return Term(trace(penalty, valid, statement.mask if masked else None), statement.place, role)

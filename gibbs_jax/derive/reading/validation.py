@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gibbs_jax.derive.analysis.operations import moved, steering
-from gibbs_jax.derive.errors import ModelError, Place, first_element
-from gibbs_jax.derive.model import Site, Term
-from gibbs_jax.derive.reading.statement import Statement
+from gibbs_jax.derive.errors import Place, first_element
+from gibbs_jax.derive.model import Site
+from gibbs_jax.derive.reading.missing import Gaps
+from gibbs_jax.derive.reading.statement import Statement, unless_masked
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
@@ -32,26 +33,14 @@ _WORDS = {
 }
 
 
-def check_values(statement: Statement, env: Mapping[Node, Any], gaps: Any, later: Pending) -> None:
+def check_values(statement: Statement, gaps: Gaps | None, later: Pending) -> None:
     """Observed values lie in the support, and fixed parameters meet their constraints."""
     place, family = statement.place, statement.family.removesuffix("Probs").removesuffix("Logits")
     if statement.observed and statement.inside is not None and family != "Unit":
-        bounds = [b for b in (statement.low, statement.high) if b is not None]
-        bad = _failures(statement.inside, statement, env, later, "a value is outside the support")
-        if bad is not None and not any(b.variables for b in bounds):
-            bad = bad if gaps is None or gaps.shape != bad.shape else bad & ~gaps
-            if bad.any():
-                index, element = first_element(bad)
-                raise place.error(
-                    f"{element} is {_at(fold(statement.value, env), bad, index, statement)}, but "
-                    f"{family} values must be {_support_words(statement, bad, index)}.",
-                    _INDEX_REMEDY
-                    if family == "Categorical"
-                    else "Correct the value, or set it to NaN to treat it as missing.",
-                )
+        _check_support(statement, family, gaps, later)
     for name, constraint, _ in statement.rules:
         bad = _failures(statement.valid[name], statement, {}, later, f"its {name} is invalid")
-        if bad is not None and bad.any():
+        if bad.any():
             element = first_element(bad)[1].replace("the value", "it")
             raise place.error(
                 f"the {name} of {family} must be {_WORDS.get(constraint, constraint)}, "
@@ -59,24 +48,49 @@ def check_values(statement: Statement, env: Mapping[Node, Any], gaps: Any, later
                 "Correct the prior or the data that it is made from.",
             )
     low, high = statement.low, statement.high
-    if statement.kind == "real" and low and high and low.known and high.known:
-        if not np.all(fold(low) < fold(high)) and statement.mask is None:
-            raise place.error("the lower bound is not below the upper.", "Correct the bounds.")
+    fixed = low is not None and high is not None and low.known and high.known
+    plain = statement.kind == "real" and statement.mask is None
+    if fixed and plain and not np.all(fold(low) < fold(high)):
+        raise place.error("the lower bound is not below the upper.", "Correct the bounds.")
+
+
+def _check_support(statement: Statement, family: str, gaps: Gaps | None, later: Pending) -> None:
+    env = {gaps.variable: np.ones(gaps.variable.shape, gaps.variable.dtype)} if gaps else {}
+    inside, words = statement.inside, None
+    if family in ("Beta", "Dirichlet"):  # Their densities are zero or infinite at the edges.
+        axes = range(-statement.event_dim, 0)
+        within = graph.trace(lambda x: jnp.all((x > 0) & (x < 1), axes), statement.value)
+        inside = graph.trace(jnp.logical_and, inside, within)
+        words = "strictly between 0 and 1" + " and add up to 1" * statement.event_dim
+    bad = _failures(inside, statement, env, later, "a value is outside the support")
+    if gaps is not None:
+        bad = bad & ~gaps.where.any(axis=tuple(range(-statement.event_dim, 0)))
+    if not bad.any() or any(b is not None and b.variables for b in (statement.low, statement.high)):
+        return
+    index, element = first_element(bad)
+    value = _at(fold(statement.value, env), bad, index, statement)
+    words = words or _support_words(statement, bad, index)
+    remedy = "Correct the value, or set it to NaN to treat it as missing."
+    if statement.kind not in ("real", "integer"):
+        remedy = "Correct the value."
+    elif family in ("Categorical", "OrderedLogistic"):
+        remedy = _INDEX_REMEDY
+    raise statement.place.error(
+        f"{element} is {value}, but {family} values must be {words}.", remedy
+    )
 
 
 def _failures(
     valid: Node, statement: Statement, env: Mapping[Node, Any], later: Pending, cause: str
-) -> np.ndarray | None:
-    mask = statement.mask
-    if mask is not None and valid.ndim <= len(statement.shape):
-        valid = graph.trace(lambda valid, mask: valid | ~mask, valid, mask)
-    if not valid.variables <= env.keys():
-        return None
-    if not graph.is_concrete(valid):
-        if not valid.variables:
-            later.append((graph.trace(jnp.all, valid), f"{statement.place}: {cause}."))
-        return None
-    return ~fold(valid, env)
+) -> np.ndarray:
+    """Where a test fails, as far as the data alone decide that."""
+    if statement.mask is not None:
+        valid = graph.trace(unless_masked, valid, statement.mask)
+    if valid.variables <= env.keys() and graph.is_concrete(valid):
+        return ~fold(valid, env)
+    if not valid.variables:
+        later.append((graph.trace(jnp.all, valid), f"{statement.place}: {cause}."))
+    return np.zeros((), bool)
 
 
 def _at(array: np.ndarray, bad: np.ndarray, index: tuple[int, ...], statement: Statement) -> Any:
@@ -115,7 +129,7 @@ def check_indices(
                     later.append((valid, f"{place}: an index is out of range. {_INDEX_REMEDY}"))
                 continue
             for env in extremes if index.variables else [{}]:
-                if len(index.variables) <= 1 and index.variables <= env.keys():
+                if index.variables <= env.keys():
                     _check_range(fold(index, env), length, last, place)
 
 
@@ -141,58 +155,9 @@ def _indices(node: Node) -> list[tuple[Node, int, int]]:
     dims, shape = node.params["dimension_numbers"], node.inputs[0].shape
     axes = dims.start_index_map if gathers else dims.scatter_dims_to_operand_dims
     sizes = node.params["slice_sizes"] if gathers else [1] * len(shape)
-    columns = graph.trace(lambda at: [at[..., k] for k in range(len(axes))], node.inputs[1])
+    columns = [graph.call(_column, node.inputs[1], k) for k in range(len(axes))]
     return [(at, shape[a], shape[a] - sizes[a]) for at, a in zip(columns, axes, strict=True)]
 
 
-def without_unused_nans(terms: Sequence[Term], sites: Sequence[Site]) -> dict[Node, Node]:
-    """Stand-ins for data whose NaNs are masked, which would still spoil gradients.
-
-    Raises where a NaN reaches the density.
-    """
-    nodes = graph.ancestors([term.log for term in terms], stop=_Known())
-    data = [n for n in nodes if n.known and not isinstance(n.aval, tuple) and n.dtype.kind == "f"]
-    dirty = {n: value for n in data if not n.literal and np.isnan(value := fold(n)).any()}
-    if not dirty:
-        return {}
-    tainted = set(dirty)
-    for node in nodes:
-        if not node.known and not tainted.isdisjoint(node.inputs):
-            tainted.add(node)
-    trial = {site.variable: _trial_value(site) for site in sites}
-    for term in (term for term in terms if term.log in tainted):
-        route = [node for node in graph.ancestors(term.log, stop=_Known()) if node in tainted]
-        # Past a choice or comparison that depends on a site, one trial point proves nothing.
-        ends = [term.log, *(x for node in route if _hides_nan(node) for x in node.inputs)]
-        ends = [node for node in ends if node in tainted and not isinstance(node.aval, tuple)]
-        if not graph.is_concrete(term.log) or any(np.isnan(v).any() for v in fold(ends, trial)):
-            raise _nan_error(term.place, dirty[next(node for node in route if node in dirty)])
-    return {n: graph.constant(np.where(np.isnan(v), v.dtype.type(1), v)) for n, v in dirty.items()}
-
-
-def _nan_error(place: Place, data: np.ndarray) -> ModelError:
-    return place.error(
-        f"its distribution depends on data in which {first_element(np.isnan(data))[1]} is NaN.",
-        "Only observed values can be missing. Leave the row out, or give the predictor a "
-        "distribution with numpyro.sample(..., obs=x) and use the value that this returns.",
-    )
-
-
-class _Known:
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and node.known and not isinstance(node.aval, tuple)
-
-
-def _hides_nan(node: Node) -> bool:
-    if node.known:
-        return False
-    if moved(node):
-        return not all(source.known for source in steering(node))
-    return isinstance(node.aval, tuple) or node.dtype.kind != "f"
-
-
-def _trial_value(site: Site) -> np.ndarray:
-    if site.kind == "other":
-        with jax.core.eval_context():
-            return np.asarray(site.constraint.feasible_like(jnp.zeros(site.shape)))
-    return np.full(site.shape, 0.5, site.variable.dtype)
+def _column(array: Array, k: int) -> Array:
+    return array[..., k]

@@ -6,7 +6,7 @@ broadcasting and weights lie between. Which statistics occur then names the fami
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,14 +30,11 @@ class Messages:
         self.site, x = site, site.variable
         logs = [term.log for term in terms]
         candidates = {x, *site.logs}
-        for node in ancestors(logs, stop=_Without(x)):
-            if node.inputs[:1] == (x,) and not any(x in n.variables for n in node.inputs[1:]):
-                if algebra.as_power(node) or node.op in ("inverse", "log_determinant"):
-                    candidates.add(node)
+        candidates.update(node for node in _depending_on(x, logs) if _is_statistic(node, x))
         orders = [degree.order for degree in degrees(logs, candidates)]
         self.linear = [term for term, order in zip(terms, orders, strict=True) if order <= 1]
         self.foreign = [term for term, order in zip(terms, orders, strict=True) if order > 1]
-        used = ancestors([term.log for term in self.linear], stop=_Without(x, candidates))
+        used = _depending_on(x, [term.log for term in self.linear], stop=candidates)
         self.statistics = [node for node in used if node in candidates]
 
     @property
@@ -60,12 +57,14 @@ class Messages:
         return log_density(self.linear, env | {x: jnp.zeros(x.shape) for x in self.statistics})
 
 
-class _Without:
-    def __init__(self, variable: Node, also: set[Node] | frozenset[Node] = frozenset()) -> None:
-        self.variable, self.also = variable, also
+def _depending_on(x: Node, outputs: Sequence[Node], stop: Container[Node] = ()) -> list[Node]:
+    return ancestors(outputs, stop, is_leaf=lambda node: x not in node.variables)
 
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and (self.variable not in node.variables or node in self.also)
+
+def _is_statistic(node: Node, x: Node) -> bool:
+    if node.inputs[:1] != (x,) or any(x in other.variables for other in node.inputs[1:]):
+        return False
+    return node.op in ("inverse", "log_determinant") or algebra.as_power(node) is not None
 
 
 def find(site: Site, terms: Sequence[Term]) -> Conjugate | None:
@@ -84,7 +83,7 @@ def find(site: Site, terms: Sequence[Term]) -> Conjugate | None:
 
 
 class Conjugate(Conditional):
-    """A family whose statistics are `wanted`, with the natural parameters that the messages give."""
+    """A family whose statistics are `wanted`, with natural parameters from the messages."""
 
     truncated = False
     integrable = True
@@ -132,8 +131,8 @@ class Gamma(Conjugate):
         self.truncated = site.high is not None or number(site.low) != 0
         self.integrable = not self.truncated
         k = None if self.exponent.factors else self.exponent.number
-        family = "gamma" if k == 1 else "inverse gamma" if k == -1 else "generalised gamma"
-        written = "x" if k == 1 else "a power of x" if k is None else f"x^{k:g}"
+        family = _GAMMA_FAMILIES.get(k, "generalised gamma")
+        written = "a power of x" if k is None else f"x^{k:g}".removesuffix("^1")
         super().__init__(messages, family, f"log x and {written}")
 
     def parameters(self, env: Env) -> tuple[Array, Array, Array | float]:
@@ -164,6 +163,7 @@ class Gamma(Conjugate):
         return gammaln(shape) - shape * jnp.log(rate) - jnp.log(jnp.abs(k))
 
 
+_GAMMA_FAMILIES: dict[float | None, str] = {1.0: "gamma", -1.0: "inverse gamma"}
 _ROOTS = {
     1.0: lambda gamma, rate: gamma / rate,
     -1.0: lambda gamma, rate: rate * (1 / gamma),
