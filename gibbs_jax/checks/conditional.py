@@ -168,7 +168,8 @@ class Trial:
 
         evidence = weigh(scores(tallies), FALSE_ALARM_RATE)
         draws = len(tallies) * self.batches * self.size
-        basis = f"the full conditional in {draws:,} draws at {len(tallies)} states. {evidence}"
+        places = "one state" if len(tallies) == 1 else f"{len(tallies)} states"
+        basis = f"the full conditional in {draws:,} draws at {places}. {evidence}"
         if evidence.rejects:
             reason = f"{self.subject} departs from {basis}"
             return Report(TITLE, "failed", reason, sites_at_fault(evidence), evidence)
