@@ -183,7 +183,7 @@ def _fitted(
                 marginals.append(update)
     absorbed = [site for update in marginals for site in update.sites]
     rest = [site for site in sites if site not in absorbed]
-    if not rest or any(site.kind == "integer" or is_effect(site) for site in rest):
+    if not rest or any(site.kind == "integer" for site in rest) or _has_funnel(rest, terms):
         return None
     if _dimension(rest) > MAX_FITTED or not is_differentiable(rest, terms):
         return None
@@ -199,6 +199,17 @@ def _fitted(
         return None
     reason += f"; the density of these {_dimension(rest)} elements never changes"
     return Fitted(rest, terms, marginals, any(site.name in given for site in rest), reason)
+
+
+def _has_funnel(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
+    """Whether a scale is informed by its group effects alone: no one proposal fits such a shape."""
+    effects = [site for site in sites if is_effect(site)]
+    scales = frozenset().union(*(effect.parameters["scale"].variables for effect in effects))
+    return any(
+        {term.place.name for term in touching(terms, site)} <= {*names(effects), site.name}
+        for site in sites
+        if site.variable in scales
+    )
 
 
 def _worth_integrating(update: Conditional, sites: Sequence[Site]) -> bool:
