@@ -57,7 +57,7 @@ def plan(model: Model, held: Collection[str], given: Collection[str], textbook: 
             exact += augmented
         updates = regressions + exact + _fallbacks(others, terms)
         if not textbook:
-            updates += _moves(sites, terms, updates)
+            updates = _with_moves(sites, terms, updates)
         result.sweep += [centring.Centred(updates, scalings)] if scalings else updates
     return result
 
@@ -269,12 +269,16 @@ def _without_gradient(site: Site, terms: Sequence[Term]) -> Update:
     return (Elliptical.find(site, terms) if many else None) or single
 
 
-def _moves(sites: Sequence[Site], terms: Sequence[Term], updates: Sequence[Update]) -> list[Update]:
-    """Extra moves between each group effect and the sites that it is not drawn together with."""
-    moves: list[Update] = []
+def _with_moves(sites: Sequence[Site], terms: Sequence[Term], updates: list[Update]) -> list[Update]:
+    """Add moves between each group effect and the sites that it is not drawn together with.
+
+    They follow the effect's own update, whose sums over the data they can then share.
+    """
+    after: dict[Update, list[Update]] = {update: [] for update in updates}
     for effect in filter(is_effect, sites):
-        blocks = [block for update in updates for block in update.blocks]
-        partners = {name for block in blocks if effect.name in block.sites for name in block.sites}
+        own = {u: b for u in updates for b in u.blocks if effect.name in b.sites}
+        partners = {name for block in own.values() for name in block.sites}
+        moves = after[list(own)[-1]]
         apart = [site for site in sites if site.name not in partners and site.kind == "real"]
         parents = effect.parameters["loc"].variables | effect.parameters["scale"].variables
         for site in apart:
@@ -282,4 +286,4 @@ def _moves(sites: Sequence[Site], terms: Sequence[Term], updates: Sequence[Updat
                 moves.append(NonCentred(site, effect, terms))
         if shift := Shift.find(effect, apart, terms):
             moves.append(shift)
-    return moves
+    return [each for update, moves in after.items() for each in (update, *moves)]

@@ -23,7 +23,7 @@ from gibbs_jax.derive.updates.quadratic import Quadratic
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.steps.gaussian import times
+from gibbs_jax.steps.gaussian import product, times
 
 MAX_DESIGN = 100_000_000  # Elements of a dense design that may be formed once.
 MAX_EMPTINESS = 12  # Cells for each row, up to which two factors' cross-table is stored densely.
@@ -165,9 +165,9 @@ def _sum_of_squares(table: dict, groups: Sequence[Array], columns: Sequence[Arra
         parts.append(gaps[-1] * (2 * slope + count * gaps[-1]))
         parts += [2 * gaps[-1] * times(border, shared)] if columns else []
     for (a, b), pair in zip(itertools.combinations(gaps, 2), table["pairs"], strict=True):
-        parts.append(
-            2 * pair[0] * a[pair[1]] * b[pair[2]]
-            if isinstance(pair, tuple)
-            else 2 * a * times(pair, b)
-        )
+        if isinstance(pair, tuple):
+            weight, i, j = pair
+            parts.append(2 * weight * a[i] * b[j])
+        else:  # This way round, the product is shared with the later factor's draw.
+            parts.append(2 * b * product(a, pair))
     return parts

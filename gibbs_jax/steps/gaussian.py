@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
 
 from gibbs_jax import random
 from gibbs_jax.steps import banded
@@ -123,10 +125,17 @@ class Bordered(NamedTuple):
         return self.inner.half_log_determinant() + self.corner.half_log_determinant()
 
 
+def product(a: ArrayLike, b: ArrayLike) -> Array:
+    """`a @ b` in full precision. A CPU gives that anyway, and is far slower if it is asked to."""
+    return jnp.matmul(a, b, precision=None if jax.default_backend() == "cpu" else "highest")
+
+
 def times(matrix: Array, v: Array) -> Array:
     """`matrix @ v`, in a form that fuses with its neighbours where the matrix is thin."""
-    if min(matrix.shape) > SMALL or v.ndim > 1:
-        return jnp.matmul(matrix, v, precision="highest")
+    if min(*matrix.shape, *v.shape[1:]) > SMALL:
+        return product(matrix, v)
+    if v.ndim > 1:
+        return jnp.sum(matrix[:, None] * v.T, axis=-1) if len(matrix) <= SMALL else product(matrix, v)
     return jnp.sum(matrix * v, axis=-1)
 
 

@@ -26,6 +26,7 @@ from gibbs_jax.derive.updates.update import Memory, Series, Update, names
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, evaluate
+from gibbs_jax.steps.gaussian import product
 
 MAX_PARENT = 4
 MAX_DESIGN = 20_000_000
@@ -75,8 +76,8 @@ class NonCentred(Sliced):
 
         if self.form is not None:
             direction = deviation.ravel()
-            slope = direction @ self.form.linear(env, self.form.vector(env))
-            curvature = direction @ self.form.precision_times(env, direction[None])[0]
+            slope = jnp.sum(direction * self.form.linear(env, self.form.vector(env)))
+            curvature = jnp.sum(direction * self.form.precision_times(env, direction[None]))
 
         def density(free: Array) -> Array:
             moved, total = moved_to(free)
@@ -155,7 +156,7 @@ def _combined(levels: np.ndarray, amount: Node, shape: tuple[int, ...]) -> Node:
     if np.all(np.count_nonzero(levels, axis=1) <= 1):
         column, weight = np.abs(levels).argmax(axis=1), levels.sum(axis=1)
         return graph.trace(lambda x: (weight * x[column]).reshape(shape), amount)
-    return graph.trace(lambda x: jnp.matmul(levels, x, precision="highest").reshape(shape), amount)
+    return graph.trace(lambda x: product(levels, x).reshape(shape), amount)
 
 
 def _predictors(terms: Sequence[Term], sites: Sequence[Site]) -> list[Node] | None:

@@ -16,6 +16,7 @@ from gibbs_jax.derive.updates.schedule import Schedule
 from gibbs_jax.derive.updates.update import Flag, Memory, Update, names, sources
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.steps.elliptical import elliptical_slice_update
+from gibbs_jax.steps.gaussian import product
 from gibbs_jax.steps.slice import discrete_slice_update, slice_update, tune_width
 
 
@@ -162,7 +163,7 @@ class Elliptical(Update):
         if "scale" in prior:
             noise = prior["scale"] * white
         else:
-            noise = jnp.matmul(prior["scale_tril"], white[..., None], precision="highest")[..., 0]
+            noise = product(prior["scale_tril"], white[..., None])[..., 0]
 
         def likelihood(x: Array) -> Array:
             return log_density(self.likelihood, env | site.entries(x))
