@@ -24,8 +24,8 @@ from peers import ENTRANTS, OURS
 from workloads import WORKLOADS
 
 PEERS = ["numpyro", "numpyro-tuned", "nutpie", "jags", "mcmcpack", "bayesm"]
-# The winners of full runs at scale 1. Everywhere else it is NumPyro in its tuned form.
-BEST = {"normal": ["jags"], "crossed": ["nutpie", "numpyro-tuned"], "pumps": ["nutpie"]}
+# What `--peers best` runs; elsewhere, tuned NumPyro. The table picks among all that have been run.
+BEST = {"normal": ["jags"], "crossed": ["nutpie"], "pumps": ["nutpie"]}
 # Peers other than NumPyro are run from the start only if they are expected to answer this soon.
 QUICK_SECONDS = 3
 

@@ -1,10 +1,10 @@
 """gibbs_jax against the better of NumPyro's NUTS with diagonal and with dense mass, case by case.
 
 Run `python experiments/benchmark_cases.py FOLDER`. Each case is a subfolder with `model.py`
-(`model(**data)`), `data.json` (null is NaN) and `reference.json`, whose `parameters` give the `mean`
-and `mcse` of elements named like `beta[0,1]`. The ESS is the least over those elements. NumPyro
-enumerates discrete sites, for which it needs the `benchmark` extra. Method and results file are
-those of `benchmark.py`.
+(`model(**data)`), `data.json` (null is NaN) and `reference.json`, whose `parameters` give the
+`mean` and `mcse` of elements named like `beta[0,1]`. The ESS is the least over those elements.
+NumPyro enumerates discrete sites, for which it needs the `benchmark` extra. Method and results file
+are those of `benchmark.py`, except that compiled programs are kept in the output folder.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
         report.rates(results, "Case"),
         "## Every sampler",
         report.details(results, "Case"),
-        "Distances are from the reference's means. Times to an answer are extrapolated.",
+        "Distances are from the reference's means.",
     ]
     report.publish(results, sections, session.records(), options.output / "cases")
 

@@ -38,7 +38,7 @@ class Entry(NamedTuple):
             remarks.append("MEANS DIFFER")
         if (divergent := max((run["divergent"] for run in self.runs), default=0)) >= 0.005:
             remarks.append(f"up to {divergent:.0%} divergent")
-        if any(run["cpu_share"] < 0.85 for run in self.runs):
+        if any(run.get("cpu_share", 1) < 0.85 for run in (*self.runs, self.start or {})):
             remarks.append("shared its core")
         return remarks
 

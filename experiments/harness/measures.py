@@ -87,6 +87,7 @@ def start(process: Process, seed: int, effort: Effort) -> dict[str, Any]:
     except OutOfTime:
         return {"seconds": effort.limit, "how": "more than"}
     ready, megabytes = reply.elapsed - reply.sampling, process.peak_megabytes()
+    cpu_share = reply.cpu_share
     while True:
         ess, largest = _mixing(reply.draws)
         if ess >= ANSWER_ESS and largest < ANSWER_RHAT:
@@ -104,6 +105,7 @@ def start(process: Process, seed: int, effort: Effort) -> dict[str, Any]:
     return {
         "seconds": ready + sampling,
         "how": how,
+        "cpu_share": cpu_share,
         "megabytes": megabytes,
         "ess": ess,
         "rhat": largest,

@@ -1,4 +1,4 @@
-"""A sampler's process, pinned to one core and with empty compilation caches. Linux only."""
+"""A sampler's process, pinned to one core, by default with empty compilation caches. Linux only."""
 
 import json
 import os
@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -48,10 +49,13 @@ class Reply(NamedTuple):
 
 
 class Process:
-    """A context manager that starts the process with its first request."""
+    """A context manager that starts the process with its first request.
 
-    def __init__(self, job: Job, core: int, nutpie_python: str) -> None:
-        self.job, self._core = job, core
+    Given a `cache` folder, JAX keeps its compiled programs there and the start is not a cold one.
+    """
+
+    def __init__(self, job: Job, core: int, nutpie_python: str, cache: Path | None = None) -> None:
+        self.job, self._core, self._cache = job, core, cache
         self._python = nutpie_python if job.name == "nutpie" else sys.executable
         self._process: subprocess.Popen[str] | None = None
 
@@ -75,33 +79,36 @@ class Process:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join([str(EXPERIMENTS), str(EXPERIMENTS.parent)]),
             "JAX_PLATFORMS": "cpu",
-            "JAX_ENABLE_COMPILATION_CACHE": "false",
+            "JAX_ENABLE_COMPILATION_CACHE": str(self._cache is not None),
+            "JAX_COMPILATION_CACHE_DIR": str(self._cache or self._folder / "jax"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             "NUMBA_CACHE_DIR": str(self._folder / "numba"),
             "PYTENSOR_FLAGS": f"base_compiledir={self._folder / 'pytensor'},cxx=",
             "OMP_NUM_THREADS": "1",
         }
         pinned = ["taskset", "-c", str(self._core), os.path.abspath(program), *command[1:]]
         with (self._folder / "log").open("w") as log:
-            pipe = subprocess.PIPE
             return subprocess.Popen(
-                pinned, -1, None, pipe, pipe, log, cwd=self._folder, env=environment, text=True
+                pinned,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self._folder,
+                env=environment,
+                text=True,
             )
 
     def draw(self, seed: int, chains: int, draws: int, limit: float) -> Reply:
-        """Ask for `draws` draws from each chain, and give up after `limit` seconds."""
+        """Ask for `draws` draws from each chain, and give up after `limit` seconds of CPU time."""
         problem, data = self.job.problem, self._folder / "data" / str(seed)
         if not problems.is_case(problem) and not data.exists():
             write_arrays(data, problems.load(problem, self.job.scale, seed).data)
         began, cpu = time.perf_counter(), self._cpu_seconds()
         self._process = self._process or self._start()
-        timer = threading.Timer(limit, self._process.kill)
-        timer.start()
-        try:
+        with self._stopped_at(cpu + limit) as stopped:
             fields = self._ask(f"{seed} {chains} {draws}")
-        finally:
-            timer.cancel()
-        elapsed = time.perf_counter() - began
-        if fields is None and elapsed >= limit:
+            elapsed = time.perf_counter() - began
+        if stopped.is_set():
             raise OutOfTime(f"stopped after {limit:g} s")
         if fields is None:
             log = (self._folder / "log").read_text(errors="replace")
@@ -113,6 +120,25 @@ class Process:
         share = (self._cpu_seconds() - cpu) / elapsed
         columns = problems.monitored_columns(problem, read_arrays(self._folder / "draws"))
         return Reply(columns, **fields, elapsed=elapsed, cpu_share=share)
+
+    @contextmanager
+    def _stopped_at(self, cpu_seconds: float) -> Iterator[threading.Event]:
+        """The limit is on CPU time, so that a busy machine does not disqualify a sampler."""
+        finished, stopped = threading.Event(), threading.Event()
+
+        def watch() -> None:
+            while self._process and not finished.wait(1):
+                if self._cpu_seconds() >= cpu_seconds:
+                    stopped.set()
+                    self._process.kill()
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield stopped
+        finally:
+            finished.set()
+            watcher.join()
 
     def _ask(self, request: str) -> dict[str, float] | None:
         assert self._process and self._process.stdin and self._process.stdout

@@ -16,10 +16,10 @@ Results = dict[str, dict[str, Entry]]
 LEGEND = f"""\
 ESS/s is the least bulk effective sample size per second of sampling on one core, in float64,
 without compilation and warm-up, as a geometric mean over seeds. "Whole call" also counts the
-tracing, warm-up and convergence check of a warm `gj.sample`. Ratios use the seeds that both samplers
-ran. A run with ESS under {TRUSTED_ESS} or R-hat over {TRUSTED_RHAT} has not converged, and cannot be
-the best peer. Distance is the largest difference of posterior means in Monte Carlo errors, and is
-flagged from {AGREEMENT}."""
+tracing, warm-up and convergence check of a warm `gj.sample`. Ratios use the seeds that both
+samplers ran. A run with ESS under {TRUSTED_ESS} or R-hat over {TRUSTED_RHAT} has not converged, and
+cannot be the best peer. Distance is the largest difference of posterior means in Monte Carlo
+errors, and is flagged from {AGREEMENT}."""
 
 
 def number(value: float | None) -> str:
@@ -91,25 +91,31 @@ def details(results: Results, kind: str) -> str:
 def plot(results: Results, path: Path) -> None:
     """Rates and times to an answer, a row for each problem. Hollow marks are not to be trusted."""
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
     figure = Figure(figsize=(11, 1.5 + 0.4 * len(results)), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
+    started = any(entry.start for found in results.values() for entry in found.values())
+    panels = figure.subplots(1, 1 + started, sharey=True, squeeze=False)[0]
+    left, right = panels[0], panels[-1]
     handles = {}
     for row, found in enumerate(results.values()):
         for name, entry in found.items():
             index = list(ENTRANTS).index(name)
             style = {"color": f"C{index}", "marker": "osDv^PX<"[index], "linestyle": ""}
+            if entry.runs or entry.start:
+                handles[name] = Line2D([], [], **style)
             if entry.runs:
                 fill = "full" if any(run["converged"] for run in entry.runs) else "none"
-                (handles[name],) = left.plot(entry.mean(), row, fillstyle=fill, **style)
+                left.plot(entry.mean(), row, fillstyle=fill, **style)
             if entry.start:
                 fill = "none" if entry.start["how"] == "more than" else "full"
-                (handles[name],) = right.plot(entry.start["seconds"], row, fillstyle=fill, **style)
+                right.plot(entry.start["seconds"], row, fillstyle=fill, **style)
     left.set_yticks(range(len(results)), list(results), parse_math=False)
     left.invert_yaxis()
     left.set(xscale="log", xlabel="Least bulk ESS per second (hollow: not converged)")
-    right.set(xscale="log", xlabel="Seconds from start to ESS 1,000 (hollow: longer than this)")
-    for axes in (left, right):
+    if started:
+        right.set(xscale="log", xlabel="Seconds from start to ESS 1,000 (hollow: longer than this)")
+    for axes in panels:
         axes.grid(alpha=0.3)
     if handles:
         figure.legend(handles.values(), handles, loc="outside upper center", ncols=len(handles))

@@ -11,7 +11,7 @@ from typing import Any
 from peers import ENTRANTS
 from peers.worker import Job
 
-from harness import measures
+from harness import measures, problems
 from harness.process import NoResult, Process
 
 Record = dict[str, Any]
@@ -77,7 +77,9 @@ class Session:
         """Every seed in one process, which gives up at its first failure."""
         job = Job(name, problem, scale, "rate")
         seeds = [seed for seed in self._options.seeds if self._is_due(job, seed)]
-        with Process(job, self._options.core, self._nutpie_python) as process:
+        # Cases are compared by their warm rates alone, so a second run need not compile again.
+        cache = self._options.output.resolve() / "compiled" if problems.is_case(problem) else None
+        with Process(job, self._options.core, self._nutpie_python, cache) as process:
             for done, seed in enumerate(seeds):
                 try:
                     if ENTRANTS[name].form(problem) is None:
@@ -87,7 +89,7 @@ class Session:
                     for skipped in seeds[done:]:
                         self._add(job, skipped, {"absent": str(reason)})
                     return
-                if done == 0 and figures["converged"]:
+                if done == 0 and figures["converged"] and cache is None:
                     figures["start"] = measures.extrapolated_start(figures)
                 self._add(job, seed, figures)
 

@@ -46,7 +46,8 @@ ENTRANTS = {
     ),
     "jags": Entrant(
         "jags.R",
-        dict.fromkeys(["normal", "mixture", "hmm", "pumps"], "as written")
+        {"normal": "sufficient statistics"}
+        | dict.fromkeys(["mixture", "hmm", "pumps"], "as written")
         | dict.fromkeys(["linear", "probit", "logit", "crossed", "horseshoe"], "glm module"),
     ),
     "mcmcpack": Entrant(

@@ -113,7 +113,7 @@ class CompiledLoop:
 
 
 class AsAUser:
-    """`MCMC(NUTS(model))` with its defaults. Without its progress bar it compiles for each chain."""
+    """`MCMC(NUTS(model))` with its defaults. With no progress bar it compiles for each chain."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
