@@ -7,21 +7,23 @@ marginal likelihood without the noise's normalising constant, and a factor that 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from gibbs_jax.steps.gaussian import Dense, times
-
-MAX_TRIES = 30  # These narrow a cell by about 1e6, after which staying put is exact.
+from gibbs_jax.steps.gaussian import Dense
 
 
-def gram(rows: Array) -> Array:
-    return times(rows.T, rows)
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision. A CPU gives that anyway, and is far slower if it is asked to."""
+    return jnp.matmul(a, b, precision=None if jax.default_backend() == "cpu" else "highest")
+
+
+def gram(rows: Array, weights: Array | float = 1.0) -> Array:
+    """The weighted sum of each row's outer product with itself."""
+    return product(rows.T, rows * jnp.asarray(weights)[..., None])
 
 
 def _identity_plus(matrix: Array) -> Dense:
@@ -29,7 +31,7 @@ def _identity_plus(matrix: Array) -> Dense:
 
 
 class ByRows(NamedTuple):
-    """For more predictors than rows. `covariance` is `gram(spread[:, None] * columns)`."""
+    """For more predictors than rows. `covariance` is `gram(columns, spread**2)`."""
 
     columns: Array
     target: Array
@@ -45,8 +47,8 @@ class ByRows(NamedTuple):
     def draw(self, factor: Dense, z: Array, noise: Array) -> Array:
         """Correct a draw from the prior by the gap between its data and the real ones."""
         root = jnp.sqrt(self.precision)
-        gap = root * (self.target - times(self.columns.T, self.spread * z)) - noise
-        return z + root * self.spread * times(self.columns, factor.upper(factor.lower(gap)))
+        gap = root * (self.target - product(self.spread * z, self.columns)) - noise
+        return z + root * self.spread * product(self.columns, factor.upper(factor.lower(gap)))
 
 
 class ByColumns(NamedTuple):
@@ -61,10 +63,10 @@ class ByColumns(NamedTuple):
     def factorise(self) -> tuple[Array, tuple[Dense, Array]]:
         scaled = self.precision * self.spread
         factor = _identity_plus(scaled[:, None] * self.products * self.spread)
-        white = factor.lower(scaled * times(self.columns, self.target))
+        white = factor.lower(scaled * product(self.columns, self.target))
         # The misfit is summed at the mean, because a difference of two sums of squares would cancel.
         mean = factor.upper(white)
-        residual = self.target - times(self.columns.T, self.spread * mean)
+        residual = self.target - product(self.spread * mean, self.columns)
         misfit = self.precision * jnp.sum(residual**2) + jnp.sum(mean**2)
         return -misfit / 2 - factor.half_log_determinant(), (factor, white)
 
@@ -106,44 +108,6 @@ class BySpectrum(NamedTuple):
         many, few = jnp.split(z, [len(self.basis)])
         few = rest.draw(factor, few, noise) if len(few) else few
         gain = root * self.scale * self.values
-        gap = root * (self.target - times(self.others.T, self.spread * few))
-        gap -= gain * times(self.basis.T, many) + noise
-        return jnp.concatenate([many + times(self.basis, gain * weight**2 * gap), few])
-
-
-def slice_in_cell(
-    uniforms: Array,
-    density: Callable[[Array], tuple[Array, Any]],
-    x: Array,
-    low: Array,
-    high: Array,
-) -> tuple[Array, Array, Any]:
-    """Slice along each axis in turn, within a box that was placed at random around `x`.
-
-    `density` returns a log density and a by-product, which come back with the new point. It is
-    compiled once. `uniforms` has the shape `(MAX_TRIES + 1, len(x))`.
-    """
-    axes, depths = np.arange(len(x)), -jnp.log(uniforms[-1])
-
-    def attempt(carry: tuple) -> tuple:
-        axis, tries, x, current, low, high, _ = carry
-        # Axis -1 evaluates the first point, and the last try goes back to the current one.
-        forced = (axis < 0) | (tries == MAX_TRIES)
-        candidate = jnp.where((axes == axis) & ~forced, low + uniforms[tries] * (high - low), x)
-        value, extra = density(candidate)
-        done = forced | (value > current - depths[axis])
-        return (
-            # A point of zero density is left where it is: no other point could move to it.
-            jnp.where(jnp.isfinite(value) | (axis >= 0), axis + done, len(x)),
-            jnp.where(done, 0, tries + 1),
-            jnp.where(done, candidate, x),
-            jnp.where(done, value, current),
-            jnp.where(candidate < x, candidate, low),
-            jnp.where(candidate > x, candidate, high),
-            extra,
-        )
-
-    value, extra = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(density, x))
-    start = (np.int32(-1), np.int32(0), x, value, low, high, extra)
-    *_, x, value, _, _, extra = lax.while_loop(lambda carry: carry[0] < len(x), attempt, start)
-    return x, value, extra
+        gap = root * (self.target - product(self.spread * few, self.others))
+        gap -= gain * product(many, self.basis) + noise
+        return jnp.concatenate([many + product(self.basis, gain * weight**2 * gap), few])

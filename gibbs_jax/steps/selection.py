@@ -5,6 +5,8 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gibbs_jax.steps.collapsed import product
+
 
 def choose_priors(
     directions: Array,
@@ -41,7 +43,7 @@ def choose_priors(
 
     def visit(residual: Array, own: tuple[Array, ...]) -> tuple[Array, Array]:
         direction, effect, row, noise = own
-        estimate = effect + jnp.dot(direction, residual, precision="highest")
+        estimate = effect + product(direction, residual)
         score, _, new = choose(estimate, row, noise)
         return residual - direction * (_at_best(score, new) - effect), estimate
 

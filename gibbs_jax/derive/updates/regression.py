@@ -14,7 +14,7 @@ from jax import Array
 from gibbs_jax.derive import sufficient
 from gibbs_jax.derive.analysis.algebra import split_scalar
 from gibbs_jax.derive.analysis.degree import Degree, degrees
-from gibbs_jax.derive.analysis.operations import broadcast, moved, reshape
+from gibbs_jax.derive.analysis.operations import broadcast, moved, reshape, unbroadcast
 from gibbs_jax.derive.analysis.reach import is_known, is_single, reaches, table
 from gibbs_jax.derive.analysis.signs import number
 from gibbs_jax.derive.model import Env, Role, Site, Term, touching
@@ -69,7 +69,7 @@ class Coefficients:
 
     def standardised(self, env: Env) -> Array:
         loc, sd = evaluate((self.loc, self.sd), env)
-        return (env[self.site.variable].ravel() - loc) / sd
+        return jnp.where(sd == 0, 0, (env[self.site.variable].ravel() - loc) / sd)  # By underflow.
 
     def effects(self, env: Env) -> Array:
         return evaluate(self.mean, env) + self.spread(env) * self.standardised(env)
@@ -91,7 +91,8 @@ class Regression:
     ) -> Regression | None:
         if likelihood.residual is None or likelihood.precision is None:
             return None
-        residual, groups = likelihood.residual, list[Coefficients]()
+        residual = graph.replace(likelihood.residual, {}, _with_plain_design)
+        groups: list[Coefficients] = []
         others = [term for term in terms if term is not likelihood]
         for site in sorted(sites, key=lambda site: -site.size):
             x = site.variable
@@ -186,6 +187,20 @@ def _has_normal_prior(site: Site) -> bool:
         return False
     parameters = [site.parameters["loc"], site.parameters["scale"]]
     return not any(site.variable in node.variables for node in parameters)
+
+
+def _with_plain_design(node: Node) -> Node:
+    """`(X * g) @ b` as `X @ (g * b)`."""
+    if node.op != "dot_general" or node.params["dimension_numbers"] != (((1,), (0,)), ((), ())):
+        return node
+    left, right = node.inputs
+    if left.op == "mul" and (left.ndim, right.ndim) == (2, 1):
+        for design, factor in (left.inputs, left.inputs[::-1]):
+            factor = unbroadcast(factor)
+            by_column = factor.size == right.size and factor.shape[-1:] == right.shape
+            if by_column and factor.variables and design.shape == left.shape:
+                return graph.with_inputs(node, [design, _flat(factor) * right])
+    return node
 
 
 def _effects_in(residual: Node, site: Site) -> Node | None:

@@ -17,11 +17,11 @@ from gibbs_jax.derive.updates.regression import Coefficients, Regression, is_ele
 from gibbs_jax.derive.updates.schedule import Schedule
 from gibbs_jax.derive.updates.update import Memory, Update
 from gibbs_jax.engine.graph import evaluate
-from gibbs_jax.steps.gaussian import times
+from gibbs_jax.steps.collapsed import product
 from gibbs_jax.steps.selection import choose_priors, pick
 
 RUNGS = 4
-SPACING = 1.0, 2.5
+SPACING = 1.0, 2.5  # Its least and greatest values.
 ROWS_PER_PASS = 30
 MAX_PASSES = 16
 
@@ -70,7 +70,7 @@ class Pairs(Update):
     def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
         regression, group, site = self.regression, self.group, self.site
         columns = dict(zip(regression.groups, evaluate(regression.columns, env), strict=True))
-        fitted = sum(times(matrix.T, own.effects(env)) for own, matrix in columns.items())
+        fitted = sum(product(own.effects(env), matrix) for own, matrix in columns.items())
         root = jnp.sqrt(evaluate(regression.precision, env))
         lengths = jnp.sqrt(jnp.sum(columns[group] ** 2, axis=1))
         directions = columns[group] / jnp.where(lengths > 0, lengths, 1)[:, None]

@@ -17,19 +17,19 @@ from gibbs_jax.derive.plan import Block
 from gibbs_jax.derive.updates.regression import Regression
 from gibbs_jax.derive.updates.update import Memory, Update, names
 from gibbs_jax.engine.graph import evaluate
+from gibbs_jax.steps.cell import UNIFORMS, slice_in_cell
 from gibbs_jax.steps.collapsed import (
-    MAX_TRIES,
     ByColumns,
     ByRows,
     BySpectrum,
     gram,
-    slice_in_cell,
+    product,
 )
-from gibbs_jax.steps.gaussian import times
 
 MAX_ORDER = 3000  # Of a matrix that is factorised.
 MAX_SCALES = 8
 MAX_BESIDE_SPECTRUM = 64
+MIRRORED = 0.85
 CELL = 4.0  # How far a scale can move in one update, on the log scale.
 # A coefficient's load is its prior variance over the variance of its estimate from the data. A
 # factorisation loses as many digits as the largest load has. As powers of the machine's epsilon:
@@ -47,7 +47,9 @@ class Collapsed(Update):
     are, so it is made for the centre of a random cell, within which they then stay.
     """
 
-    def __init__(self, regression: Regression, sites: Sequence[Site]) -> None:
+    def __init__(self, regression: Regression, sites: Sequence[Site], paired: bool) -> None:
+        # Local scales follow the global ones, whose steps then shrink. Overshooting makes up for it.
+        self.mirrored = MIRRORED if paired else 0.0
         self.regression, groups = regression, regression.groups
         self.wide = regression.size > regression.rows
         first, columns = groups[0], regression.columns[0]
@@ -90,7 +92,7 @@ class Collapsed(Update):
         for_split, for_prior, for_noise = jnp.split(normals, [size, 2 * size])
         centre = env
         if self.scales:
-            uniforms = random.uniform(uniform_key, (MAX_TRIES + 2, len(self.scales)))
+            uniforms = random.uniform(uniform_key, (1 + UNIFORMS, len(self.scales)))
             start = self.coordinates.flatten(env)
             low = start - CELL * uniforms[0]
             centre = self.coordinates.at(low + CELL / 2, env)[0]
@@ -112,7 +114,7 @@ class Collapsed(Update):
         kept = held * old + free * for_split
         known = jnp.concatenate([evaluate(g.mean, env) for g in groups]) + spread * held * kept
         pieces = zip(columns, self._by_group(known), strict=True)
-        target = evaluate(regression.target, env) - sum(times(c.T, part) for c, part in pieces)
+        target = evaluate(regression.target, env) - sum(product(part, c) for c, part in pieces)
         form_at = self._forms(env, columns, target, free)
 
         def stretch_at(env: Env) -> Array:
@@ -125,12 +127,14 @@ class Collapsed(Update):
             log_marginal, factor = form_at(moved).factorise()
             stretch = stretch_at(moved)
             each = jnp.log(jnp.abs(stretch)) - (stretch**2 - 1) * kept**2 / 2
-            each = jnp.where(share * load_at(moved) > eps**GREATEST_LOAD, -jnp.inf, each)
             total += log_density(self.coordinates.terms, moved) + log_marginal + jnp.sum(each)
-            return total, factor
+            overloaded = jnp.any(share * load_at(moved) > eps**GREATEST_LOAD)
+            return jnp.where(overloaded, -jnp.inf, total), factor
 
         if self.scales:
-            end, value, factor = slice_in_cell(uniforms[1:], density, start, low, low + CELL)
+            end, value, factor = slice_in_cell(
+                uniforms[1:], density, start, low, low + CELL, self.mirrored
+            )
             new = self.coordinates.at(end, env)[0]
         else:
             new, (value, factor) = env, form_at(env).factorise()
@@ -165,7 +169,7 @@ class Collapsed(Update):
 
         if self.spectral:
             basis, values, rotation = jnp.linalg.svd(shaped(0, env), full_matrices=False)
-            others, rotated = times(joined[len(basis) :], rotation.T), times(rotation, target)
+            others, rotated = product(joined[len(basis) :], rotation.T), product(rotation, target)
 
             def by_spectrum(env: Env) -> BySpectrum:
                 (spread, precision), scale = common(env), evaluate(groups[0].scale, env)
@@ -175,7 +179,7 @@ class Collapsed(Update):
             return by_spectrum
 
         def covariance(k: int, env: Env) -> Array:
-            return gram(columns[k] * (frees[k] * evaluate(groups[k].shape, env))[:, None])
+            return gram(columns[k], (frees[k] * evaluate(groups[k].shape, env)) ** 2)
 
         settled = {
             k: covariance(k, env)

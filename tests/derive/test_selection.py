@@ -1,0 +1,253 @@
+"""The rules for wide regressions, local shrinkage, and spike-and-slab indicators."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from monte_carlo import assert_mean, assert_moments
+from numpyro import deterministic, factor, sample
+from scipy.special import betaln, softmax
+
+import gibbs_jax as gj
+from gibbs_jax.derive.updates import selection, wide
+from gibbs_jax.steps import cell, collapsed
+
+
+def design(rows, columns):
+    rng = np.random.default_rng(rows)
+    X = rng.normal(size=(rows, columns)) + 0.6 * rng.normal(size=(rows, 1))
+    return {"X": X, "y": 0.5 + X[:, 0] - 0.6 * X[:, 1] + 0.7 * rng.normal(size=rows)}
+
+
+def respond(mean, y):
+    intercept = sample("intercept", dist.Normal(0, 2))
+    sig2 = sample("sig2", dist.InverseGamma(3, 2))
+    sample("y", dist.Normal(intercept + mean, jnp.sqrt(sig2)), obs=y)
+
+
+def horseshoe(spelling="centred"):
+    def model(X, y):
+        tau = sample("tau", dist.HalfCauchy(0.5))
+        lam = sample("lam", dist.HalfCauchy(1).expand([X.shape[1]]))
+        sd = {
+            "regularised": lambda: tau * lam / jnp.sqrt(1 + (tau * lam / 2) ** 2),
+            "reversed": lambda: tau * lam[::-1],
+            "normalised": lambda: tau * lam / lam.sum(),
+        }.get(spelling, lambda: tau * lam)()
+        if spelling == "non-centred":
+            beta = sample("beta", dist.Normal(0, 1).expand(lam.shape)) * lam * tau
+        elif spelling == "truncated":
+            beta = sample("beta", dist.TruncatedNormal(0, sd, low=0))
+        else:
+            beta = sample("beta", dist.Normal(0, sd))
+        if spelling == "penalised":
+            factor("penalty", -jnp.sum(jnp.diff(beta) ** 2))
+        if spelling == "in the mean":
+            return respond(X @ beta + lam.sum(), y)
+        return respond(jnp.tanh(X @ beta) if spelling == "curved" else X @ beta, y)
+
+    return model
+
+
+def ridge(X, y):
+    tau = sample("tau", dist.HalfNormal(0.5))
+    respond(X @ sample("beta", dist.Normal(0.1, tau).expand([X.shape[1]])), y)
+
+
+def spike_and_slab(spelling, slab=1.5, spike=0.1):
+    def model(X, y):
+        rate = sample("rate", dist.Beta(2, 3))
+        gamma = sample("gamma", dist.Bernoulli(rate).expand([X.shape[1]]))
+        sd = {
+            "where": lambda: jnp.where(gamma, slab, spike),
+            "index": lambda: jnp.array([spike, slab])[gamma],
+        }.get(spelling, lambda: jnp.full(gamma.shape, slab))()
+        beta = sample("beta", dist.Normal(0, sd))
+        if spelling == "shifted":
+            return respond(X @ (gamma * jnp.roll(gamma, 1) * beta), y)
+        effect = deterministic("effect", beta if spelling in ("where", "index") else gamma * beta)
+        return respond((X * gamma) @ beta if spelling == "columns" else X @ effect, y)
+
+    return model
+
+
+def collapsing(model, data, **options):
+    plan = gj.derive(model, data, **options).plan
+    return {b.method.removeprefix("collapsed "): b.sites for b in plan if "collapsed" in b.method}
+
+
+@pytest.mark.parametrize("spelling", ["centred", "non-centred", "regularised"])
+def test_plan_of_a_wide_horseshoe(spelling):
+    plan = gj.derive(horseshoe(spelling), design(6, 20)).plan
+    assert [(block.method, block.sites) for block in plan] == [
+        ("collapsed local scales", ("lam", "beta")),
+        ("collapsed regression, 6 by 6", ("beta", "intercept", "tau", "sig2")),
+    ]
+
+
+def test_plan_of_a_tall_horseshoe():
+    assert collapsing(horseshoe(), design(40, 4)) == {
+        "local scales": ("lam", "beta"),
+        "regression, 5 by 5": ("beta", "intercept", "tau"),
+    }
+
+
+def test_a_ridge_is_collapsed_only_when_wide():
+    assert list(collapsing(ridge, design(6, 20))) == ["regression, diagonalised once"]
+    assert not collapsing(ridge, design(30, 20))
+
+
+@pytest.mark.parametrize("spelling", ["product", "columns", "where", "index"])
+def test_plan_of_spike_and_slab(spelling):
+    plan = gj.derive(spike_and_slab(spelling), design(12, 4)).plan
+    assert plan.methods("gamma") == ["collapsed indicators"]
+    assert plan.methods("rate") == ["conjugate beta"]
+
+
+@pytest.mark.parametrize("spelling", ["truncated", "penalised", "curved"])
+def test_coefficients_that_are_not_gaussian_are_left_alone(spelling):
+    assert not collapsing(horseshoe(spelling), design(6, 20))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [*map(horseshoe, ["reversed", "normalised", "in the mean"]), spike_and_slab("shifted")],
+)
+def test_sites_that_reach_beyond_their_own_coefficient_are_not_paired(model):
+    assert list(collapsing(model, design(6, 20))) == ["regression, 6 by 6"]
+
+
+def test_textbook_and_hand_written_steps_are_respected():
+    model, data = horseshoe(), design(6, 20)
+    assert not collapsing(model, data, textbook=True)
+    assert not collapsing(model, data, steps={"beta": lambda key, state: state})
+    found = collapsing(model, data, steps={"tau": lambda key, state: state})
+    assert found["regression, 6 by 6"] == ("beta", "intercept", "sig2")
+
+
+def joint_test(model, data):
+    return gj.check_joint(0, model, data, num_replicates=3000, num_sweeps=3, num_warmup=0)
+
+
+@pytest.fixture
+def split_often(monkeypatch):
+    """Splits every coefficient whose load is above 1, which otherwise takes a vague prior."""
+    monkeypatch.setattr(wide, "USUAL_LOAD", 0.0)
+
+
+@pytest.mark.usefixtures("split_often")
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        (horseshoe("non-centred"), design(3, 4)),
+        (horseshoe("regularised"), design(10, 3)),
+        (spike_and_slab("index"), design(10, 3)),
+    ],
+    ids=["wide horseshoe", "tall horseshoe", "spike and slab"],
+)
+def test_joint_distribution(model, data):
+    report = joint_test(model, data)
+    assert report.passed, report
+
+
+def test_joint_distribution_shows_a_missing_determinant(monkeypatch):
+    monkeypatch.setattr(collapsed.Dense, "half_log_determinant", lambda self: 0.0)
+    assert joint_test(horseshoe(), design(3, 4)).verdict == "failed"
+
+
+def test_joint_distribution_shows_a_misread_slab(monkeypatch):
+    right = selection.choose_priors
+    monkeypatch.setattr(
+        selection, "choose_priors", lambda *args: right(*args[:-2], 2 * args[-2], args[-1])
+    )
+    assert joint_test(spike_and_slab("product"), design(3, 3)).verdict == "failed"
+
+
+def exact_regression(X, y, variances, sig2):
+    """Log evidence, and the coefficients' means and variances, for stacks of priors and noises."""
+    X = np.column_stack([X, np.ones(len(X))])
+    variances = np.column_stack([variances, np.full(len(variances), 4.0)])
+    values, vectors = np.linalg.eigh((X * variances[:, None]) @ X.T)
+    total = values[:, None] + sig2[:, None]
+    rotated, gain = (y @ vectors)[:, None], variances[..., None] * (X.T @ vectors)
+    evidence = -np.sum(np.log(total) + rotated**2 / total, axis=-1) / 2
+    return evidence, (rotated / total) @ gain.mT, variances[:, None] - (1 / total) @ gain.mT**2
+
+
+SIG2 = np.geomspace(0.02, 50, 120)
+SIG2_PRIOR = -3 * np.log(SIG2) - 2 / SIG2  # On the log scale, as the grid is.
+
+
+def assert_mixture(draws, weights, means, variances=0.0):
+    mean = np.tensordot(weights, means, weights.ndim)
+    square = np.tensordot(weights, means**2 + variances, weights.ndim)
+    assert_moments(draws, mean, np.sqrt(square - mean**2))
+
+
+def test_a_vague_slab_matches_enumeration():
+    data, models = design(12, 4), np.array(list(itertools.product([0, 1], repeat=4)))
+    evidence, means, variances = exact_regression(**data, variances=(30.0 * models) ** 2, sig2=SIG2)
+    size = models.sum(axis=1, keepdims=True)
+    weights = softmax(evidence + betaln(2 + size, 3 + 4 - size) + SIG2_PRIOR)
+    model = spike_and_slab("product", slab=30.0)
+    draws = gj.sample(0, model, data, num_samples=40_000, num_chains=1, progress=False).draws
+    assert_mean(draws["gamma"], weights.sum(axis=1) @ models)
+    assert_mean(draws["gamma"].sum(axis=-1) ** 2, np.sum(weights * size**2))
+    assert_mixture(draws["effect"], weights, means[..., :-1], variances[..., :-1])
+    assert_mixture(np.log(draws["sig2"]), weights.sum(axis=0), np.log(SIG2))
+
+
+@pytest.mark.usefixtures("split_often")
+def test_wide_ridge_matches_quadrature():
+    data, tau = design(10, 20), np.geomspace(1e-5, 4, 300)
+    evidence, means, variances = exact_regression(
+        data["X"], data["y"] - 0.1 * data["X"].sum(axis=1), np.outer(tau**2, np.ones(20)), SIG2
+    )
+    weights = softmax(evidence + (np.log(tau) - 2 * tau**2)[:, None] + SIG2_PRIOR)
+    draws = gj.sample(0, ridge, data, num_samples=20_000, num_chains=1, progress=False).draws
+    assert_mixture(draws["beta"] - 0.1, weights, means[..., :-1], variances[..., :-1])
+    assert_mixture(draws["tau"], weights.sum(axis=1), tau)
+    assert_mixture(np.log(draws["sig2"]), weights.sum(axis=0), np.log(SIG2))
+
+
+def test_wide_horseshoe_beside_a_nearly_flat_prior_matches_quadrature():
+    """The intercept's variance of 1e20 would swallow the noise in the covariance of the rows."""
+    X, y = np.array([[1.0, -0.5], [-1.0, 0.2]]), np.array([1003.0, 998.0])
+
+    def model():
+        tau = sample("tau", dist.HalfCauchy(0.5))
+        beta = sample("beta", dist.Normal(0, tau * sample("lam", dist.HalfCauchy(np.ones(2)))))
+        level = sample("level", dist.Normal(0, 1e10)) + X @ beta
+        sample("y", dist.Normal(deterministic("fitted", level), 1), obs=y)
+
+    logs = np.stack(np.meshgrid(*[np.linspace(-13, 13, 66)] * 3), axis=-1).reshape(-1, 3)
+    prior = -np.log(np.cosh(logs - np.log([0.5, 1, 1]))).sum(axis=1)
+    signal = np.exp(2 * (logs[:, :1] + logs[:, 1:])) @ (X[0] - X[1]) ** 2
+    weights = softmax(prior - (np.log(2 + signal) + 25 / (2 + signal)) / 2)
+    draws = gj.sample(0, model, num_samples=20_000, num_chains=1, progress=False).draws
+    sampled = np.log(np.concatenate([draws["tau"][..., None], draws["lam"]], axis=-1))
+    assert_mixture(sampled, weights, logs)
+    share = signal / (2 + signal)
+    assert_mixture(-np.diff(draws["fitted"])[..., 0], weights, 5 * share, 2 * share)
+    assert_moments(draws["fitted"].mean(axis=-1), 1000.5, np.sqrt(0.5))
+
+
+def test_overrelaxed_slices_keep_a_skewed_law_and_overshoot():
+    rng, shapes = np.random.default_rng(0), np.array([0.5, 3000.0])
+    before = np.log(rng.gamma(shapes, size=(40_000, 2)))
+    low = before - 4 * rng.random(before.shape)
+
+    def move(uniforms, x, low):
+        def density(x):
+            return jnp.sum(shapes * x - jnp.exp(x)), x
+
+        return cell.slice_in_cell(uniforms, density, x, low, low + 4, 0.85)
+
+    uniforms = rng.random((len(before), cell.UNIFORMS, 2))
+    after, _, by_product = jax.jit(jax.vmap(move))(uniforms, before, low)
+    np.testing.assert_array_equal(after, by_product)
+    assert_moments(np.exp(after)[None], shapes, np.sqrt(shapes))
+    assert np.corrcoef(before[:, 1], after[:, 1])[0, 1] < -0.4
