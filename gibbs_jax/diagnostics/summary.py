@@ -91,7 +91,7 @@ class Summary:
             if size > room:
                 worst = int(np.nan_to_num(np.ravel(site["rhat"])).argmax())
                 chosen[-1] = max(chosen[-1], worst)
-            rows += [end - size + index for index in chosen]
+            rows += [int(end - size) + index for index in chosen]
         return rows
 
     def _tables(self, max_rows: int | None) -> tuple[dict[str, Table], list[str]]:
