@@ -9,16 +9,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gibbs_jax.steps.gaussian import Dense
-
-
-def product(a: Array, b: Array) -> Array:
-    """`a @ b` in full precision. A CPU gives that anyway, and is far slower if it is asked to."""
-    return jnp.matmul(a, b, precision=None if jax.default_backend() == "cpu" else "highest")
+from gibbs_jax.steps.gaussian import Dense, product
 
 
 def gram(rows: Array, weights: Array | float = 1.0) -> Array:
@@ -64,7 +58,7 @@ class ByColumns(NamedTuple):
         scaled = self.precision * self.spread
         factor = _identity_plus(scaled[:, None] * self.products * self.spread)
         white = factor.lower(scaled * product(self.columns, self.target))
-        # The misfit is summed at the mean, because a difference of two sums of squares would cancel.
+        # The misfit is summed at the mean, as a difference of two sums of squares would cancel.
         mean = factor.upper(white)
         residual = self.target - product(self.spread * mean, self.columns)
         misfit = self.precision * jnp.sum(residual**2) + jnp.sum(mean**2)

@@ -1,11 +1,11 @@
-"""Choosing each regression coefficient's prior among a few, with that coefficient integrated out."""
+"""Choosing each coefficient's prior among a few, with the coefficient integrated out."""
 
 from __future__ import annotations
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gibbs_jax.steps.collapsed import product
+from gibbs_jax.steps.gaussian import product
 
 
 def choose_priors(

@@ -1,4 +1,4 @@
-"""The proof that some sites are the coefficients of a normal linear model, with independent priors."""
+"""The proof that some sites are a normal linear model's coefficients, with independent priors."""
 
 from __future__ import annotations
 

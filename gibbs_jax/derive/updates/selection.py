@@ -17,7 +17,7 @@ from gibbs_jax.derive.updates.regression import Coefficients, Regression, is_ele
 from gibbs_jax.derive.updates.schedule import Schedule
 from gibbs_jax.derive.updates.update import Memory, Update
 from gibbs_jax.engine.graph import evaluate
-from gibbs_jax.steps.collapsed import product
+from gibbs_jax.steps.gaussian import product
 from gibbs_jax.steps.selection import choose_priors, pick
 
 RUNGS = 4
@@ -27,10 +27,10 @@ MAX_PASSES = 16
 
 
 class Pairs(Update):
-    """Weighs some values of each element of `site`, with the coefficient that it governs integrated out.
+    """Weighs some values of each element of `site`, with its own coefficient integrated out.
 
-    An indicator's values are all weighed. A scale's are the rungs of a ladder on the log scale, with
-    a random spacing and the current value on a random rung, so every rung would give the same ladder.
+    An indicator's values are all weighed. A scale's are the rungs of a ladder on the log scale.
+    The current value is on a random rung, so each rung was as likely to give that ladder.
     """
 
     @classmethod

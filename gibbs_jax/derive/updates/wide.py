@@ -1,4 +1,4 @@
-"""Moving a regression's global scales with its coefficients integrated out, then redrawing those."""
+"""Moving a regression's global scales with its coefficients integrated out, then redrawn."""
 
 from __future__ import annotations
 
@@ -18,18 +18,13 @@ from gibbs_jax.derive.updates.regression import Regression
 from gibbs_jax.derive.updates.update import Memory, Update, names
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.steps.cell import UNIFORMS, slice_in_cell
-from gibbs_jax.steps.collapsed import (
-    ByColumns,
-    ByRows,
-    BySpectrum,
-    gram,
-    product,
-)
+from gibbs_jax.steps.collapsed import ByColumns, ByRows, BySpectrum, gram
+from gibbs_jax.steps.gaussian import product
 
 MAX_ORDER = 3000  # Of a matrix that is factorised.
 MAX_SCALES = 8
 MAX_BESIDE_SPECTRUM = 64
-MIRRORED = 0.85
+MIRRORED = 0.85  # The share of moves that are overrelaxed.
 CELL = 4.0  # How far a scale can move in one update, on the log scale.
 # A coefficient's load is its prior variance over the variance of its estimate from the data. A
 # factorisation loses as many digits as the largest load has. As powers of the machine's epsilon:
@@ -48,7 +43,7 @@ class Collapsed(Update):
     """
 
     def __init__(self, regression: Regression, sites: Sequence[Site], paired: bool) -> None:
-        # Local scales follow the global ones, whose steps then shrink. Overshooting makes up for it.
+        # Local scales follow the global ones, whose steps then shrink unless they overshoot.
         self.mirrored = MIRRORED if paired else 0.0
         self.regression, groups = regression, regression.groups
         self.wide = regression.size > regression.rows
