@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -197,13 +198,17 @@ class MarkovChains(Conditional):
 
     def _unary(self, env: Env) -> Array:
         def total(logs: list[Node], env: Env) -> Array:
-            parts = zip(evaluate(logs, env), self.singles, strict=True)
-            return sum(_added(x, owners, self.paths.shape) for x, (_, owners) in parts)
+            return sum(map(jnp.ravel, evaluate(logs, env)))
 
-        if not self.singles:
-            return jnp.zeros((*self.paths.shape, len(self.values)))
-        logs = [log for log, _ in self.singles]
-        return jnp.moveaxis(_tabulate(logs, self.sites, self.values, env, total), 0, -1)
+        alike: dict[bytes, tuple[np.ndarray, list[Node]]] = {}
+        for log, owners in self.singles:
+            alike.setdefault(owners.tobytes(), (owners, []))[1].append(log)
+        unary = jnp.zeros((len(self.values), *self.paths.shape))
+        for owners, logs in alike.values():
+            # Fused with the rearrangement that follows, the terms would not be vectorised.
+            rows = lax.optimization_barrier(_tabulate(logs, self.sites, self.values, env, total))
+            unary += jax.vmap(partial(_added, owners=owners, shape=self.paths.shape))(rows)
+        return jnp.moveaxis(unary, 0, -1)
 
     def _pair(self, env: Env) -> Array:
         """Every pair of values occurs on every link if the even steps take one and the odd another."""
