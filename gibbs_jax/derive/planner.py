@@ -43,7 +43,7 @@ def plan(model: Model, held: Collection[str], given: Collection[str], textbook: 
             sites, terms, scalings = centring.centre(sites, terms, fixed)
         terms, compressed = sufficient.compress(sites, terms)
         result.compressed += compressed
-        regressions, sites = ([], sites) if textbook else shrinkage.find(sites, terms)
+        regressions, sites = ([], sites) if textbook else shrinkage.find(sites, terms, given)
         exact, others = _by_conditionals(sites, terms)
         closed = not (textbook or scalings or regressions) and all(
             fixed.isdisjoint(term.log.variables) for term in terms
@@ -55,7 +55,7 @@ def plan(model: Model, held: Collection[str], given: Collection[str], textbook: 
         if not textbook:
             augmented, others = _by_augmentation(others, terms, families)
             exact += augmented
-        updates = regressions + exact + _fallbacks(others, terms)
+        updates = exact + _fallbacks(others, terms) + regressions
         if not textbook:
             updates = _with_moves(sites, terms, updates)
         result.sweep += [centring.Centred(updates, scalings)] if scalings else updates

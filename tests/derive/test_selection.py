@@ -128,6 +128,12 @@ def test_textbook_and_hand_written_steps_are_respected():
     assert found["regression, 6 by 6"] == ("beta", "intercept", "sig2")
 
 
+def test_indicators_start_at_their_spikes_unless_a_start_is_given():
+    model, data, key = spike_and_slab("where"), design(6, 20), jax.random.key(0)
+    assert not gj.derive(model, data).init(key)["gamma"].any()
+    assert gj.derive(model, data, init={"gamma": np.ones(20, int)}).init(key)["gamma"].all()
+
+
 def joint_test(model, data):
     return gj.check_joint(0, model, data, num_replicates=3000, num_sweeps=3, num_warmup=0)
 
@@ -233,6 +239,23 @@ def test_wide_horseshoe_beside_a_nearly_flat_prior_matches_quadrature():
     share = signal / (2 + signal)
     assert_mixture(-np.diff(draws["fitted"])[..., 0], weights, 5 * share, 2 * share)
     assert_moments(draws["fitted"].mean(axis=-1), 1000.5, np.sqrt(0.5))
+
+
+def test_coefficients_that_fit_every_row_exactly_still_mix():
+    """With no noise, the posterior is the prior confined to the solutions of X beta = y."""
+    data = design(4, 17)
+
+    def model(X, y):
+        beta = sample("beta", dist.Normal(0, 1).expand([17]))
+        sample("y", dist.Normal(X @ beta, 1e-9 * sample("sd", dist.Uniform(1, 2))), obs=y)
+
+    inverse = np.linalg.pinv(data["X"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(wide, "MAX_BESIDE_SPECTRUM", -1)  # The diagonalised form is never troubled.
+        fit = gj.sample(0, model, data, num_samples=4000, num_chains=1, progress=False)
+    assert fit.sampler.plan.methods("beta") == ["collapsed regression, 4 by 4"]
+    sd = np.sqrt(1 - np.diag(inverse @ data["X"]))
+    assert_moments(fit.draws["beta"], inverse @ data["y"], sd)
 
 
 def test_overrelaxed_slices_keep_a_skewed_law_and_overshoot():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ class Pairs(Update):
     """
 
     @classmethod
-    def find(cls, site: Site, regression: Regression) -> Pairs | None:
+    def find(cls, site: Site, regression: Regression, given: Collection[str]) -> Pairs | None:
         x = site.variable
         governed = [group for group in regression.groups if x in group.variables]
         if len(governed) != 1 or site.size < 2 or not is_elementwise(governed[0].nodes, x):
@@ -48,12 +48,18 @@ class Pairs(Update):
             terms = bearing_on(regression.others, site)
         else:
             return None
-        update = cls(site, governed[0], regression, terms)
+        update = cls(site, governed[0], regression, terms, given)
         return update if update.schedule.independent else None
 
     def __init__(
-        self, site: Site, group: Coefficients, regression: Regression, terms: Sequence[Term]
+        self,
+        site: Site,
+        group: Coefficients,
+        regression: Regression,
+        terms: Sequence[Term],
+        given: Collection[str],
     ) -> None:
+        self.chooses_start = site.name not in given and group.site.name not in given
         self.site, self.group, self.regression = site, group, regression
         self.schedule, self.values = Schedule(site, terms), value_range(site)
         self.count = RUNGS if self.values is None else len(self.values)
@@ -67,6 +73,17 @@ class Pairs(Update):
         )
         self.blocks = [Block((site.name, group.site.name), f"collapsed {kind}", reason)]
 
+    def start(self, key: Array, env: Env, starts: Env) -> Memory:
+        """Indicators start at their spikes: a model that fits every row sheds predictors slowly."""
+        if self.values is not None and self.chooses_start:
+            z = jnp.clip(self.group.standardised(env), -1, 1)
+            candidates = self._candidates(env[self.site.variable].ravel(), jnp.zeros(0))
+            weights, _, spreads = self._weighed(candidates, env)
+            narrowest = jnp.argmin(jnp.where(weights > -jnp.inf, jnp.abs(spreads), jnp.inf), axis=1)
+            env.update(self._entries(pick(candidates, narrowest), env)[0])
+            env.update(self.group.entries(z, env))
+        return ()
+
     def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
         regression, group, site = self.regression, self.group, self.site
         columns = dict(zip(regression.groups, evaluate(regression.columns, env), strict=True))
@@ -76,16 +93,11 @@ class Pairs(Update):
         directions = columns[group] / jnp.where(lengths > 0, lengths, 1)[:, None]
         unit = root * lengths
 
-        def weigh(candidate: Array) -> tuple[Array, Array, Array]:
-            entries, jacobian = self._entries(candidate, env)
-            moved = env | entries
-            weight = jnp.ravel(self.schedule.by_element(moved, 0) + jacobian)
-            return weight, unit * evaluate(group.mean, moved), unit * group.spread(moved)
-
         def one_pass(carry: tuple[Array, ...], noise: tuple[Array, Array]) -> tuple[tuple, None]:
             (current, _, effects, residual), (uniforms, normals) = carry, noise
             candidates = self._candidates(current, uniforms[:, self.count :])
-            weights, means, spreads = jax.vmap(weigh, 1, 1)(candidates)
+            weights, means, spreads = self._weighed(candidates, env)
+            means, spreads = unit[:, None] * means, unit[:, None] * spreads
             weights -= jnp.log(-jnp.log(uniforms[:, : self.count]))
             choices, *rest = choose_priors(
                 directions, residual, effects, weights, means, spreads, normals
@@ -103,6 +115,17 @@ class Pairs(Update):
         env.update(self._entries(current, env)[0])
         env.update(group.entries(z, env))
         return memory
+
+    def _weighed(self, candidates: Array, env: Env) -> tuple[Array, Array, Array]:
+        """Each candidate's log prior, and the prior mean and spread that it gives the effect."""
+
+        def weigh(candidate: Array) -> tuple[Array, Array, Array]:
+            entries, jacobian = self._entries(candidate, env)
+            moved = env | entries
+            weight = jnp.ravel(self.schedule.by_element(moved, 0) + jacobian)
+            return weight, evaluate(self.group.mean, moved), self.group.spread(moved)
+
+        return jax.vmap(weigh, 1, 1)(candidates)
 
     def _candidates(self, current: Array, uniforms: Array) -> Array:
         if self.values is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gibbs_jax.derive.model import Site, Term
 from gibbs_jax.derive.updates.gaussian import SMALL_SITE
@@ -15,15 +15,20 @@ from gibbs_jax.derive.updates.wide import MAX_ORDER, Collapsed
 _BROAD = frozenset({"Exponential", "HalfCauchy", "HalfNormal"})
 
 
-def find(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Update], list[Site]]:
-    """Updates for every such regression, and the sites that still need updates of their own."""
+def find(
+    sites: Sequence[Site], terms: Sequence[Term], given: Collection[str]
+) -> tuple[list[Update], list[Site]]:
+    """Updates for every such regression, and the sites that still need updates of their own.
+
+    `given` sites have the user's starting values.
+    """
     updates: list[Update] = []
     served: list[Site] = []
     for term in terms:
         regression = Regression.find(term, sites, terms) if _is_promising(term, sites) else None
         if regression is None:
             continue
-        pairs = [found for site in sites if (found := Pairs.find(site, regression))]
+        pairs = [found for site in sites if (found := Pairs.find(site, regression, given))]
         if not pairs and not _is_wide(regression.groups[0].site, term):
             continue
         updates += pairs
@@ -32,8 +37,12 @@ def find(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Update], li
         if min(regression.rows, regression.size) <= MAX_ORDER:
             updates.append(joint := Collapsed(regression, sites, bool(pairs)))
             served += [group.site for group in regression.groups]
-            # An unbounded site has no natural step length, so it gets a tuned update as well.
-            served += [site for site in joint.scales if site.low is not None]
+            # An unbounded site has no natural step length, so it gets another update as well.
+            scales = [site for site in joint.scales if site.low is not None]
+            # So does the noise beside indicators: it must fit the empty model before any enters.
+            if any(p.values is not None for p in pairs):
+                scales = [s for s in scales if s.variable not in regression.precision.variables]
+            served += scales
     return updates, [site for site in sites if site not in served]
 
 

@@ -28,7 +28,7 @@ MIRRORED = 0.85  # The share of moves that are overrelaxed.
 CELL = 4.0  # How far a scale can move in one update, on the log scale.
 # A coefficient's load is its prior variance over the variance of its estimate from the data. A
 # factorisation loses as many digits as the largest load has. As powers of the machine's epsilon:
-USUAL_LOAD, GREATEST_LOAD = -0.4, -0.8
+USUAL_LOAD, GREATEST_LOAD = -0.55, -0.85
 
 Form = ByRows | ByColumns | BySpectrum
 
@@ -97,11 +97,19 @@ class Collapsed(Update):
         if self.spectral:  # No load troubles the diagonalised group.
             squares = jnp.where(np.arange(size) < len(columns[0]), 0, squares)
 
+        fixed = self.wide and not self.spectral and not regression.columns[0].variables
+        coverage = _coverage(columns[0]) if fixed else None
+
         def spread_at(env: Env) -> Array:
             return jnp.concatenate([group.spread(env) for group in groups])
 
         def load_at(env: Env) -> Array:
-            return spread_at(env) ** 2 * squares * evaluate(regression.precision, env)
+            load = spread_at(env) ** 2 * squares * evaluate(regression.precision, env)
+            if coverage is None:
+                return load
+            # Where all loads are great, the coefficients act as more noise in every direction.
+            least = jnp.min(jnp.where(squares > 0, load, jnp.inf)[: len(columns[0])])
+            return load / (1 + jnp.where(coverage > 0, coverage * least, 0))
 
         share = jnp.minimum(1, eps**USUAL_LOAD / load_at(centre))
         free, held, spread = jnp.sqrt(share), jnp.sqrt(1 - share), spread_at(env)
@@ -190,3 +198,10 @@ class Collapsed(Update):
             return ByRows(joined, target, *common(env), sum(rest, first))
 
         return by_rows
+
+
+def _coverage(columns: Array) -> Array:
+    """How much of the least covered direction the unit columns span, less any rounding error."""
+    squares = jnp.sum(columns**2, axis=1)
+    values = jnp.linalg.eigvalsh(gram(columns, 1 / jnp.where(squares > 0, squares, 1)))
+    return values[0] - 8 * jnp.finfo(values.dtype).eps * jnp.sum(values)
