@@ -270,15 +270,27 @@ def results(node: Node) -> list[Node]:
     ]
 
 
+def bodies(node: Node) -> list[tuple[list[Node], list[Node]]]:
+    """The variables and results of a while loop's test and step, of each branch, or of a call."""
+    names = ("cond_jaxpr", "body_jaxpr") if node.op == "while" else ("jaxpr",)
+    found = []
+    for closed in node.params.get("branches") or [node.params[name] for name in names]:
+        inputs = [variable(aval) for aval in closed.in_avals]
+        found.append((inputs, _splice(closed, inputs, {}, None)))
+    return found
+
+
+def scan_counts(node: Node) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many after them are carried."""
+    if "num_carry" in node.params:
+        return node.params["num_consts"], node.params["num_carry"]
+    fixed, carried, _ = (len(part) for part in node.params["ft_in"].unpack())
+    return fixed, carried
+
+
 def scan_body(node: Node) -> tuple[list[list[Node]], list[list[Node]]]:
     """A scan's body: variables for (constants, carry, slices), and its (carry, outputs)."""
-    if "num_carry" in node.params:
-        fixed, carried = node.params["num_consts"], node.params["num_carry"]
-    else:
-        fixed, carried, _ = (len(part) for part in node.params["ft_in"].unpack())
-    closed = node.params["jaxpr"]
-    inputs = [variable(aval) for aval in closed.in_avals]
-    outputs = _splice(closed, inputs, {}, None)
+    (fixed, carried), ((inputs, outputs),) = scan_counts(node), bodies(node)
     parts = [inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]]
     return parts, [outputs[:carried], outputs[carried:]]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -21,11 +22,14 @@ from gibbs_jax.derive.analysis.operations import (
     unbroadcast,
 )
 from gibbs_jax.derive.analysis.signs import positive
-from gibbs_jax.engine.graph import Node, atom, match, replace, trace
+from gibbs_jax.engine.graph import Node, atom, call, match, replace, trace
 
 
 class Matrix(NamedTuple):
-    """`scalar * M**exponent`, where M is `core` or, if that is a factor, `core @ core.T`."""
+    """`scalar * M**exponent`, where M is `core` or, if that is a factor, `core @ core.T`.
+
+    The scalar may differ over the batch.
+    """
 
     core: Node
     exponent: int = 1
@@ -43,13 +47,24 @@ class Matrix(NamedTuple):
             else self.core
         )
         matrix = matrix if self.exponent == 1 else _of_each(inverse, matrix)
-        return matrix * self.scalar if self.scalar else matrix
+        return matrix * _as_matrices(self.scalar) if self.scalar else matrix
+
+    def moved_by(self, move: Node) -> Matrix:
+        """These matrices after a rearrangement of their batch."""
+
+        def moved(node: Node) -> Node:
+            return rearranged(move, lambda source: broadcast(node, source.shape))
+
+        scalar = self.scalar
+        if scalar is not None and scalar.shape:
+            scalar = call(_corners, moved(_as_matrices(scalar)))
+        return self._replace(core=moved(self.core), scalar=scalar)
 
     def log_determinant(self) -> Node:
         if self.is_factor:
             total = trace(lambda a: 2 * _log_diagonal(a), self.core)
         else:
-            total = trace(lambda a: a[..., 0, 0], _of_each(_spread_determinant, self.core))
+            total = call(_corners, _of_each(_spread_determinant, self.core))
         total = total * self.exponent
         return total + algebra.log(self.scalar) * self.core.shape[-1] if self.scalar else total
 
@@ -94,8 +109,7 @@ def from_factor(factor: Node) -> Matrix:
         matrix = from_matrix(factor.inputs[0])
         return matrix if factor.op == "factor" else matrix.inverse()
     if _moves_whole_matrices(factor):
-        inner = from_factor(factor.inputs[0])
-        return inner._replace(core=rearranged(factor, lambda _: inner.core))
+        return from_factor(factor.inputs[0]).moved_by(factor)
     scalar, rest = algebra.split_scalar(factor)
     if scalar is not None and positive(scalar):
         return Matrix(rest, 1, algebra.power(scalar, 2), True)
@@ -106,14 +120,15 @@ def from_matrix(matrix: Node) -> Matrix:
     if matrix.op == "general_inverse":
         return from_matrix(matrix.inputs[0]).inverse()
     if _moves_whole_matrices(matrix):
-        inner = from_matrix(matrix.inputs[0])
-        return inner._replace(core=rearranged(matrix, lambda _: inner.core))
+        return from_matrix(matrix.inputs[0]).moved_by(matrix)
     if matrix.op in ("mul", "div"):
         for place, source in enumerate(matrix.inputs[: 2 if matrix.op == "mul" else 1]):
             other = unbroadcast(matrix.inputs[1 - place])
-            if other.size == 1 and source.shape == matrix.shape and positive(other):
+            whole = source.shape[-2:] == matrix.shape[-2:]
+            if whole and math.prod(other.shape[-2:]) == 1 and positive(other):
                 inner = from_matrix(source)
-                scalar = algebra.power(reshape(other, ()), 1 if matrix.op == "mul" else -1)
+                scalar = reshape(other, other.shape[:-2] if other.size > 1 else ())
+                scalar = algebra.power(scalar, 1 if matrix.op == "mul" else -1)
                 return inner._replace(scalar=scalar * inner.scalar if inner.scalar else scalar)
     return Matrix(matrix)
 
@@ -128,6 +143,14 @@ _LAST_STEPS = RESHAPES | {"item", "select_n", "transpose", "triangular_solve"}
 
 def _moves_whole_matrices(node: Node) -> bool:
     return moves_whole(node, 2)
+
+
+def _as_matrices(scalars: Node) -> Node:
+    return reshape(scalars, (*scalars.shape, 1, 1)) if scalars.shape else scalars
+
+
+def _corners(matrices: Array) -> Array:
+    return matrices[..., 0, 0]
 
 
 def _is_of_site(matrix: Node) -> bool:

@@ -4,19 +4,36 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import logit
 
 from gibbs_jax.derive.analysis.algebra import antilog, as_power, linear_inputs, log, log1m
 from gibbs_jax.derive.analysis.operations import broadcast, moved, rearranged, unbroadcast
 from gibbs_jax.derive.analysis.signs import Sign, number, positive, sign
 from gibbs_jax.engine.folding import fold
-from gibbs_jax.engine.graph import Node, call
+from gibbs_jax.engine.graph import Node, call, match, replace
 
 _MAX_STEPS = 64  # No spelling of a logit is longer.
 
 
+def with_plain_logits(logits: Node) -> Node:
+    """JAX's own `logit`, which has many branches in some versions, as a difference of logs."""
+
+    def rule(node: Node) -> Node:
+        if node.op == "select_n" and node.variables and node.dtype.kind == "f":
+            p = match(logit, node)
+            return node if p is None else call(jnp.log, p) - call(jnp.log1p, -p)
+        return node
+
+    return replace(logits, {}, rule) if _has_unit_site(logits) else logits
+
+
+def _has_unit_site(node: Node) -> bool:
+    return any(Sign.UNIT in sign(x) and x.dtype.kind == "f" for x in node.variables)
+
+
 def probability(logits: Node) -> Node | None:
     """The p for which `logits` is log(p) - log(1 - p), if tidying has left it in that form."""
-    if not any(Sign.UNIT in sign(x) for x in logits.variables):
+    if not _has_unit_site(logits):
         return None
     if len(moved(logits)) == 1:
         inner = probability(logits.inputs[0])

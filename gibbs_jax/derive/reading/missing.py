@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gibbs_jax.derive.analysis.operations import Recursion, moved, recurse
+from gibbs_jax.derive.analysis.operations import Recursion, moved, rearranged, recurse
 from gibbs_jax.derive.errors import Place, first_element
 from gibbs_jax.derive.reading.arguments import has_only_raw_nans
+from gibbs_jax.derive.reading.recording import Recorder
 from gibbs_jax.derive.reading.statement import Statement
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
@@ -27,13 +28,16 @@ class Gaps:
     where: np.ndarray
     data: np.ndarray
     variable: Node
+    dtype: Any  # Of the values that the model was written for.
 
     def completed(self) -> Node:
         position = np.cumsum(self.where, dtype=np.int32).reshape(self.where.shape) - 1
         # The gaps get a positive filler, which is never read, so that it hides no sign.
-        data = np.where(self.where, 1, self.data).astype(self.variable.dtype)
+        data = np.where(self.where, 1, self.data).astype(self.dtype)
         at = np.maximum(position, 0)
-        return graph.trace(lambda x: jnp.where(self.where, x[at], data), self.variable)
+        return graph.trace(
+            lambda x: jnp.where(self.where, x.astype(self.dtype)[at], data), self.variable
+        )
 
     def taken(self, node: Node) -> Node:
         """The elements at the gaps, of something that broadcasts to the site."""
@@ -53,13 +57,17 @@ class Gaps:
         return dataclasses.replace(statement, mask=mask)
 
 
-def find_gaps(statement: Statement, made_nan: bool, taken: Container[str]) -> Gaps | None:
-    given = statement.given
-    if not statement.observed or not given.known or given.dtype.kind != "f":
+def find_gaps(statement: Statement, recorder: Recorder) -> Gaps | None:
+    if not statement.observed or not statement.given.known:
         return None
-    with np.errstate(invalid="ignore"):
-        data = np.array(fold(given))
+    given = _before_rounding(statement.given) or statement.given
+    if given.dtype.kind != "f":
+        return None
+    data = fold(given)
     where = np.isnan(data)
+    if statement.kind == "integer" and (recorder.as_whole or where.any()):
+        data = np.where(where, 0, data)
+        _check_whole(statement.place, data)
     if statement.mask is not None and statement.mask.known and where.any():
         mask = np.broadcast_to(fold(statement.mask), statement.shape)
         mask = mask.reshape(mask.shape + (1,) * statement.event_dim)
@@ -68,7 +76,7 @@ def find_gaps(statement: Statement, made_nan: bool, taken: Container[str]) -> Ga
     if not where.any():
         return None
     place, element = statement.place, first_element(where)[1]
-    if not _is_raw(given, made_nan):
+    if not _is_raw(given, recorder.made_nan):
         raise place.error(
             f"{element} is NaN after arithmetic on the data, such as the log of a negative number.",
             "Correct the data. If the value is missing, transform the data before passing them in.",
@@ -78,18 +86,27 @@ def find_gaps(statement: Statement, made_nan: bool, taken: Container[str]) -> Ga
             f"{element} is NaN, and a {statement.family} value cannot be partly missing.",
             "Leave the row out, or mask it with numpyro.handlers.mask.",
         )
-    if statement.kind == "integer":
-        data[np.isnan(data)] = 0
-        if np.any(broken := ~np.isfinite(data) | (data != np.round(data))):
-            index, element = first_element(broken)
-            cause = f"{element} is {data[index]}, but must be whole."
-            raise place.error(cause, "Correct the value.")
     dtype = jnp.result_type(int if statement.kind == "integer" else float)
     name = f"{place.name}_missing"
-    while name in taken:
+    while name in recorder.places:
         name += "_"
     variable = graph.variable(jax.ShapeDtypeStruct((int(where.sum()),), dtype), name)
-    return Gaps(Place(name, place.line), where, data, variable)
+    return Gaps(Place(name, place.line), where, data, variable, statement.given.dtype)
+
+
+def _check_whole(place: Place, data: np.ndarray) -> None:
+    if np.any(broken := ~np.isfinite(data) | (data != np.round(data))):
+        index, element = first_element(broken)
+        raise place.error(f"{element} is {data[index]}, but must be whole.", "Correct the value.")
+
+
+def _before_rounding(node: Node) -> Node | None:
+    """The floats from which some integers were cast, where a NaN would have become 0."""
+    if node.op == "convert_element_type" and node.dtype.kind != "f":
+        (source,) = node.inputs
+        return source if source.dtype.kind == "f" else _before_rounding(source)
+    floats = _before_rounding(node.inputs[0]) if len(moved(node)) == 1 else None
+    return floats and rearranged(node, lambda _: floats)
 
 
 def _is_raw(node: Node, made_nan: bool) -> bool:

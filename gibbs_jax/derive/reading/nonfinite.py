@@ -38,13 +38,24 @@ def stand_ins(
     needed: set[Node] = set()
     for (place, output), affected in zip(results, verdicts, strict=True):
         own = [node for node in _data_of(output) if node in flags]
-        if affected is None:  # A loop, say, which may look for the NaNs itself.
+        # A loop may look for the NaNs itself, and a formula may make them in a branch not taken.
+        if affected is None or (affected and not any(_is_given(x, flags[x]) for x in own)):
             needed.update(own)
             affected = not graph.is_concrete(output) or np.isnan(_at_trial(output, sites)).any()
         if affected:
             raise _error(place, fold(own[0]), flags[own[0]])
     clean = {node: np.where(flagged, 1, fold(node)) for node, flagged in flags.items()}
     return kept | {node: graph.constant(x) for node, x in clean.items() if node not in needed}
+
+
+def _is_given(node: Node, flagged: np.ndarray) -> bool:
+    """Whether a value is infinite, or is computed from data that were not finite."""
+    data = (x for x in graph.ancestors(node) if x.op == "constant" and _holds_floats(x))
+    return not all(np.isfinite(x.value).all() for x in data) or np.isinf(fold(node)[flagged]).any()
+
+
+def _holds_floats(node: Node) -> bool:
+    return not node.literal and jnp.issubdtype(node.dtype, jnp.floating)
 
 
 def _is_data(node: Node) -> bool:
@@ -66,9 +77,7 @@ def _multiplied(terms: Sequence[Term]) -> set[Node]:
 
 def _flags(data: Sequence[Node], multiplied: set[Node]) -> Mapping[Node, np.ndarray]:
     flags = {}
-    for node in (
-        node for node in data if not node.literal and jnp.issubdtype(node.dtype, jnp.floating)
-    ):
+    for node in filter(_holds_floats, data):
         value = fold(node)
         flagged = ~np.isfinite(value) if node in multiplied else np.isnan(value)
         if flagged.any():
@@ -79,7 +88,7 @@ def _flags(data: Sequence[Node], multiplied: set[Node]) -> Mapping[Node, np.ndar
 def _check_residuals(terms: Sequence[Term], sites: Sequence[Site]) -> None:
     """An infinite offset in a normal mean."""
     residuals = [term.residual for term in terms if term.residual is not None]
-    data = (node for node in _data_of(residuals) if jnp.issubdtype(node.dtype, jnp.floating))
+    data = filter(_holds_floats, _data_of(residuals))
     infinite = {node for node in data if np.isinf(fold(node)).any()}
     for term in terms if infinite else ():
         own = [node for node in _data_of(term.residual) if node in infinite]

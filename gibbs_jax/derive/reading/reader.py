@@ -65,7 +65,7 @@ class _Reader:
 
     def impute(self) -> None:
         for name, statement in self.statements.items():
-            if gaps := find_gaps(statement, self.recorder.made_nan, self.recorder.places):
+            if gaps := find_gaps(statement, self.recorder):
                 self.gaps[name], self.variables[name] = gaps, gaps.variable
                 self.values[name] = gaps.completed()
         if self.gaps:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import math
 import os
+import re
 import sys
 import threading
 import traceback
@@ -52,6 +54,8 @@ class Recorder:
     data: Mapping[str, Any]
     places: dict[str, Place] = field(default_factory=dict)
     made_nan: bool = False  # NumPy arithmetic in the model made or touched a NaN.
+    indexable: bool = False  # The model indexes NumPy data with something traced.
+    as_whole: bool = False  # The model needs its observed labels as integers, but got floats.
 
     def latent_types(self) -> dict[str, jax.ShapeDtypeStruct]:
         names: list[str] = []
@@ -61,16 +65,26 @@ class Recorder:
             names.extend(name for name, site in sites.items() if _is_latent(site))
             return [sites[name]["value"] for name in names]
 
-        try:
-            types = jax.eval_shape(values)
-        except ModelError as error:
-            if not isinstance(error.__cause__, jax.errors.TracerArrayConversionError):
-                raise
-            self.data = indexable(self.data)
-            types = jax.eval_shape(values)
+        while True:
+            try:
+                types = jax.eval_shape(values)
+                break
+            except ModelError as error:
+                if not self._adapted_to(error.__cause__):
+                    raise
         return {
             n: jax.ShapeDtypeStruct(t.shape, t.dtype) for n, t in zip(names, types, strict=True)
         }
+
+    def _adapted_to(self, error: BaseException | None) -> bool:
+        """Change what the model is handed, if that may mend an error and has not been tried."""
+        if isinstance(error, jax.errors.TracerArrayConversionError) and not self.indexable:
+            self.data, self.indexable = indexable(self.data), True
+            return True
+        if type(error) in (TypeError, IndexError) and not self.as_whole:
+            self.as_whole = True
+            return True
+        return False
 
     def record(self, values: Mapping[str, Node], key: Node, drawn: Collection[str]) -> Recording:
         """Trace with `values` for the sites, and with a forward draw of each site in `drawn`."""
@@ -82,6 +96,7 @@ class Recorder:
             sites = self._run(values)
             for number, (name, site) in enumerate(sites.items()):
                 if site["type"] == "deterministic" or _is_point_mass(site):
+                    self.places.setdefault(name, Place(name, "in a scan"))
                     deterministic[name] = jnp.asarray(site["value"])
                     order.append(name)
                 elif site["type"] == "sample" and _is_empty(site):
@@ -118,7 +133,8 @@ class Recorder:
             if place.name in values:
                 return values[place.name][::-1] if direction.reverse else values[place.name]
             if site["value"] is not None:
-                return None
+                whole = self.as_whole and unwrapped(site["fn"])[0].support.is_discrete
+                return jnp.asarray(site["value"]).astype(int) if whole else None
             shape = (*site["kwargs"]["sample_shape"], *site["fn"].shape())
             if _is_point_mass(site):
                 return jnp.broadcast_to(unwrapped(site["fn"])[0].v, shape)
@@ -149,8 +165,8 @@ class Recorder:
         except ModelError:
             raise
         except (TypeError, ValueError, IndexError, AssertionError, NotImplementedError) as error:
-            line = _line(reversed(list(traceback.walk_tb(error.__traceback__))))
-            where = place or next((p for p in self.places.values() if p.line == line), None)
+            frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+            line, where = _line(frames), place or _statement_among(frames)
             last = f", after site {[*self.places][-1]!r}" if self.places else ""
             start = where or f"{describe(self.model)} failed at {line}{last}"
             raise ModelError(f"{start}: {_explained(error, self.data)}") from error
@@ -209,6 +225,16 @@ def _line(frames: Any) -> str:
         if not file.startswith(_LIBRARIES):
             return f"{Path(file).name}:{number}"
     return "unknown line"
+
+
+def _statement_among(frames: Any) -> Place | None:
+    """The site whose arguments were being computed, as far as the source shows it."""
+    for frame, number in frames:
+        text = linecache.getline(frame.f_code.co_filename, number)
+        found = re.search(r"""\b(?:sample|factor|deterministic)\(["']([^"']+)""", text)
+        if found and not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return Place(found[1], _line([(frame, number)]))
+    return None
 
 
 def _is_point_mass(site: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import special
 
-from gibbs_jax.derive.analysis import algebra, matrices
+from gibbs_jax.derive.analysis import algebra, matrices, odds
 from gibbs_jax.derive.analysis.operations import RESHAPES, broadcast, rearranged, reshape
 from gibbs_jax.derive.analysis.signs import Sign, is_sure, number, sign
 from gibbs_jax.derive.model import Role, Term
@@ -35,6 +35,8 @@ def canonical_parameters(statement: Statement) -> dict[str, Node]:
     parameters = dict(statement.parameters)
     if "probs" in parameters and statement.family.startswith(("Bernoulli", "Binomial")):
         parameters["probs"] = _with_link(parameters["probs"])
+    if "logits" in parameters:
+        parameters["logits"] = odds.with_plain_logits(parameters["logits"])
     if "scale_tril" in parameters:
         parameters["scale_tril"] = matrices.recognise(parameters["scale_tril"])
     return algebra.tidy(parameters)

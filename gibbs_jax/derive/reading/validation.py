@@ -149,7 +149,7 @@ def _indices(node: Node) -> list[tuple[Node, int, int]]:
         window = node.shape if node.op == "dynamic_slice" else node.inputs[1].shape
         triples = zip(steering(node), node.inputs[0].shape, window, strict=True)
         return [(index, length, length - size) for index, length, size in triples]
-    gathers = node.op == "gather" and moved(node) and node.params["mode"].name != "CLIP"
+    gathers = node.op == "gather" and moved(node) and not _clips_on_purpose(node)
     if not gathers and not node.op.startswith("scatter"):
         return []
     dims, shape = node.params["dimension_numbers"], node.inputs[0].shape
@@ -157,6 +157,12 @@ def _indices(node: Node) -> list[tuple[Node, int, int]]:
     sizes = node.params["slice_sizes"] if gathers else [1] * len(shape)
     columns = [graph.call(_column, node.inputs[1], k) for k in range(len(axes))]
     return [(at, shape[a], shape[a] - sizes[a]) for at, a in zip(columns, axes, strict=True)]
+
+
+def _clips_on_purpose(gather: Node) -> bool:
+    """A mapped `dynamic_slice` clips too, but unlike indexing it drops no axis."""
+    drops_axis = bool(gather.params["dimension_numbers"].collapsed_slice_dims)
+    return gather.params["mode"].name == "CLIP" and drops_axis
 
 
 def _column(array: Array, k: int) -> Array:

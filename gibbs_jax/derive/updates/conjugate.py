@@ -11,7 +11,6 @@ from collections.abc import Container, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import gammaln
 
 from gibbs_jax import random
 from gibbs_jax.derive.analysis import algebra, matrices
@@ -21,6 +20,7 @@ from gibbs_jax.derive.model import Env, Role, Site, Term, bearing_on, log_densit
 from gibbs_jax.derive.plan import Block
 from gibbs_jax.derive.updates.update import Conditional, Memory, Update, sources
 from gibbs_jax.engine.graph import Node, ancestors, evaluate
+from gibbs_jax.engine.special import lgamma
 
 
 class Messages:
@@ -160,7 +160,7 @@ class Gamma(Conjugate):
 
     def log_partition(self, env: Env) -> Array:
         shape, rate, k = self.parameters(env)
-        return gammaln(shape) - shape * jnp.log(rate) - jnp.log(jnp.abs(k))
+        return lgamma(shape) - shape * jnp.log(rate) - jnp.log(jnp.abs(k))
 
 
 _GAMMA_FAMILIES: dict[float | None, str] = {1.0: "gamma", -1.0: "inverse gamma"}
@@ -200,7 +200,7 @@ class Beta(Conjugate):
 
     def log_partition(self, env: Env) -> Array:
         a, b = self.parameters(env)
-        return gammaln(a) + gammaln(b) - gammaln(a + b)
+        return lgamma(a) + lgamma(b) - lgamma(a + b)
 
 
 class Dirichlet(Conjugate):
@@ -224,7 +224,7 @@ class Dirichlet(Conjugate):
 
     def log_partition(self, env: Env) -> Array:
         a = self.concentration(env)
-        return gammaln(a).sum(axis=-1) - gammaln(a.sum(axis=-1))
+        return lgamma(a).sum(axis=-1) - lgamma(a.sum(axis=-1))
 
 
 class Wishart(Conjugate):
