@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,10 +23,13 @@ from gibbs_jax.derive.model import Env, Model, Site, touching
 from gibbs_jax.derive.updates.schedule import add_up
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, evaluate
+from gibbs_jax.engine.staging import power_of_two
+from gibbs_jax.engine.state import fixed_key
 
 ATTEMPTS = 400
 RADIUS = 2.0  # In unconstrained coordinates, unless the prior is narrower.
 NO_FAILURE = -1
+_BATCH_ELEMENTS = 2**18  # bounds the memory of searches that run side by side
 
 
 def check_given(model: Model, given: Mapping[str, Any]) -> dict[Site, np.ndarray]:
@@ -69,6 +73,25 @@ def _in_support(site: Site, value: np.ndarray) -> bool:
 class Starts:
     def __init__(self, model: Model, given: Mapping[Site, np.ndarray]) -> None:
         self.model, self.terms, self.given = model, model.terms, given
+        self._search = jax.jit(self.search)  # It is then traced once for both its uses.
+
+    def draw(self, key: Array, search: bool) -> tuple[Env, Array]:
+        """One chain's start, and the number of a term that was never finite in the `search`."""
+        if not self.model.sites:
+            return {}, jnp.int32(NO_FAILURE)
+        if not search:
+            return self.environment(self.candidate(key, RADIUS)), jnp.int32(NO_FAILURE)
+        entries, failure = self._search(key)
+        return self.environment(entries), failure
+
+    def shared(self, count: int) -> Env:
+        """`count` starts, stacked. They depend on the data alone."""
+        if not count:
+            return {}
+        largest = max([1, *(term.log.size for term in self.terms)])
+        batch = power_of_two(_BATCH_ELEMENTS // largest, 1, count)
+        entries, _ = lax.map(self._search, random.split(fixed_key(0), count), batch_size=batch)
+        return self.environment(entries)
 
     def candidate(
         self, key: Array, radius: Array | float, kept: list | None = None

@@ -23,7 +23,7 @@ from gibbs_jax.derive import planner
 from gibbs_jax.derive.errors import ModelError
 from gibbs_jax.derive.model import Env, Model, Role, Site
 from gibbs_jax.derive.plan import Block, Plan
-from gibbs_jax.derive.starts import ATTEMPTS, NO_FAILURE, RADIUS, Starts, check_given
+from gibbs_jax.derive.starts import ATTEMPTS, NO_FAILURE, Starts, check_given
 from gibbs_jax.derive.updates.update import Flag, Memory, Series, Update, keys_for
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.step import Step, prepare, report, tuning
@@ -74,22 +74,11 @@ class Sweep:
 
     def init(self, key: Array) -> State:
         search_key, start_key, redraw_key = random.split(key, 3)
-        starts, count = Starts(self.model, self.given), self.series.starts
-        failure = jnp.int32(NO_FAILURE)
-        if not self.model.sites:
-            stacked: Env = {}
-        elif self._searches:
-            entries, failures = jax.vmap(starts.search)(random.split(search_key, count))
-            stacked, failure = starts.environment(entries), failures[0]
-        else:
-            entries = jax.vmap(lambda k: starts.candidate(k, RADIUS))(
-                random.split(search_key, count)
-            )
-            stacked = starts.environment(entries)
+        starts = Starts(self.model, self.given)
+        env, failure = starts.draw(search_key, self._searches)
         for number, (valid, _) in enumerate(self.model.checks, len(self.model.terms)):
             failure = jnp.where(graph.evaluate(valid, {}), failure, number)
-        env = {node: value[0] for node, value in stacked.items()}
-        memory = self.series.start(start_key, env, stacked)
+        memory = self.series.start(start_key, env, starts.shared(self.series.starts))
         return self._state(env, memory, redraw_key, failure.astype(jnp.int32))
 
     def prepare(self, state: State) -> State:

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from gibbs_jax.driver.compiler import Compiler, forget, remembered
+from gibbs_jax.driver.compiler import Compiler
+from gibbs_jax.driver.interpreted import interpreted
 from gibbs_jax.driver.layout import LAPACK, Layout, choose_layout, group_size
 from gibbs_jax.driver.loop import Loop
 from gibbs_jax.engine import graph
+from gibbs_jax.engine.compiling import Recent
 from gibbs_jax.engine.program import Code, Program
 from gibbs_jax.engine.state import same_structure
 from gibbs_jax.engine.tracing import Chain, Phase
@@ -19,6 +21,7 @@ from gibbs_jax.engine.tracing import Chain, Phase
 T = TypeVar("T")
 Compiled = Future[Callable[..., Any]]
 _INTEGER = jax.ShapeDtypeStruct((), np.int32)
+_compiled = Recent(128)
 
 
 class PhaseKernels(NamedTuple):
@@ -41,7 +44,7 @@ class Kernels(NamedTuple):
         phases = [phase[1:] for phase in (self.warmup, self.sampling) if phase]
         for future in (self.start, *(future for phase in phases for future in phase if future)):
             if (error := future.exception()) is not None:
-                forget()  # The cause may pass, as a lack of memory does.
+                _compiled.clear()  # The cause may pass, as a lack of memory does.
                 raise error
 
 
@@ -53,7 +56,7 @@ def kernels_for(
     setting = (platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable)
 
     def once(parts: Any, details: Hashable, build: Callable[[], T]) -> T:
-        return remembered((jax.tree.structure(parts), details, setting), build)
+        return _compiled.get((jax.tree.structure(parts), details, setting), build)
 
     def assemble() -> Kernels:
         layout = choose_layout(chain, platform, group, spare_cores)
@@ -84,12 +87,39 @@ def _uses_lapack(chain: Chain) -> bool:
 
 
 def _compile_start(seed: Code, init: Code, layout: Layout, compiler: Compiler) -> Compiled:
+    if layout.has_few_chains and not init.effects:
+        key, start_key = seed.outputs
+        state = graph.replace(init.outputs, {init.inputs[0]: start_key})
+        if run := interpreted((seed.parameters, init.parameters, seed.inputs), (key, state)):
+            return _ready(run)
     return compiler.submit(
         partial(_start, seed, init, layout),
         _like((seed.parameters, init.parameters)),
         _like(seed.inputs[0]),
         _like(seed.inputs[1], layout.axes),
     )
+
+
+def _compile_enter(loop: Loop, prepare: Code, compiler: Compiler) -> Compiled:
+    step = loop.stages.code
+    if loop.layout.has_few_chains and not prepare.effects:
+        pairs = zip(jax.tree.leaves(step.inputs[1]), jax.tree.leaves(prepare.outputs), strict=True)
+        invariants = graph.replace(loop.stages.invariant_nodes, dict(pairs))
+        inputs = prepare.parameters, step.parameters, prepare.inputs
+        if run := interpreted(inputs, (prepare.outputs, invariants)):
+            return _ready(run)
+    return compiler.submit(
+        partial(_enter, loop, prepare),
+        _like(prepare.parameters),
+        _like(step.parameters),
+        _like(prepare.inputs[0], loop.layout.axes),
+    )
+
+
+def _ready(function: Callable[..., Any]) -> Compiled:
+    future: Compiled = Future()
+    future.set_result(function)
+    return future
 
 
 def _compile_phase(
@@ -117,12 +147,7 @@ def _compile_phase(
     )
     enter = finish = None
     if invariants or prepare.effects or prepare.outputs != prepare.inputs[0]:
-        enter = compiler.submit(
-            partial(_enter, loop, prepare),
-            _like(prepare.parameters),
-            data,
-            _like(prepare.inputs[0], axes),
-        )
+        enter = _compile_enter(loop, prepare, compiler)
     if recording and recording.finished:
         buffers = _like(recording.finished, (loop.rows, *axes))
         finish = compiler.submit(

@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     platform: str
     group: int
     one_thread: bool
+    has_few_chains: bool = False  # What each does only once may then be left uncompiled.
 
     @property
     def block_bytes(self) -> int:
@@ -82,12 +83,13 @@ def choose_layout(chain: Chain, platform: str, group: int, has_spare_cores: bool
     if platform != "cpu":
         return Layout(platform, group, one_thread=False)
     steps = [phase.step.code for phase in (chain.warmup, chain.sampling) if phase]
-    if group > 1:
+    is_few = group == 1
+    if not is_few:
         others = _work(graph.ancestors([chain.init.code.outputs, chain.keep.code.outputs]))
         if working_bytes(others) > _LARGE_BYTES or not all(map(_suits_groups, steps)):
             group = 1
     is_large = working_bytes(graph.ancestors(steps[-1].outputs)) > _LARGE_BYTES
-    return Layout(platform, group, one_thread=not (has_spare_cores and is_large))
+    return Layout(platform, group, not (has_spare_cores and is_large), is_few)
 
 
 def _suits_groups(step: Code) -> bool:
@@ -105,8 +107,3 @@ def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def default_platform() -> str:
-    device = jax.config.jax_default_device
-    return getattr(device, "platform", device) or jax.default_backend()

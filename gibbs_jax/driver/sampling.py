@@ -15,9 +15,10 @@ from jax.tree_util import Partial
 from gibbs_jax.driver.failure import NaNError, with_cause
 from gibbs_jax.driver.guards import allocate_draws, check_data, warn_about
 from gibbs_jax.driver.kernels import kernels_for
-from gibbs_jax.driver.layout import available_cores, default_platform
+from gibbs_jax.driver.layout import available_cores
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.engine import Sampler, Sweep, graph
+from gibbs_jax.engine.compiling import default_platform
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, named_leaves, with_keys, without_keys

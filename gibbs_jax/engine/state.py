@@ -32,6 +32,11 @@ def is_float(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
+def fixed_key(number: int) -> jax.Array:
+    """A key that counts as data, so that a program does the work on it once, as it is traced."""
+    return jax.random.wrap_key_data(np.array([0, number], np.uint32), impl="threefry2x32")
+
+
 def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

@@ -5,10 +5,10 @@ thin, so one sweep in every `period` goes to a Hamiltonian companion instead. Wh
 weights are poor the proposal stands down: the companion takes all but a few sweeps, which are kept
 for jumps between modes.
 
-`start` fits the proposal. Warm-up runs the companion alone, which tunes it and puts the fit to an
-independent test: the period is set by the weights of the points that the companion visits. After
-warm-up the proposed point and its weight depend on the key and on frozen tuning alone, so the
-engine can evaluate many sweeps' proposals at once.
+`start` fits the proposal, from a fixed key so that the engine can do it once for all chains. In
+warm-up only the companion moves, which tunes it and puts the fit to an independent test: the period
+is set by the weights of the points that it visits. The proposed point and its weight depend on the
+key and on the frozen fit alone, so the engine can evaluate many sweeps' proposals at once.
 """
 
 from collections.abc import Callable
@@ -17,9 +17,11 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gibbs_jax import random
+from gibbs_jax.engine.state import fixed_key
 from gibbs_jax.steps import fitted_learning, hamiltonian, modes
 from gibbs_jax.steps.fitted_proposal import draw, log_weight
-from gibbs_jax.steps.hamiltonian_tuning import TALLIES, Memory
+from gibbs_jax.steps.hamiltonian_tuning import Flag, Memory
 from gibbs_jax.steps.modes import LogDensity
 
 T = TypeVar("T")
@@ -29,21 +31,29 @@ MAX_PERIOD = 256
 MAX_WARMUP_PERIOD = 8
 STOOD_DOWN_PERIOD = 8  # of the proposal, once it has stood down
 MAX_WEIGHT = 100.0
+_TUNED = ("companion", "period", "mean_weight")
 
 
 def start(
     key: Array, log_density: LogDensity, starts: Array, merge_ties: bool | Array = False
 ) -> tuple[Array, Memory]:
-    """Fit the proposal from the rows of `starts`, and return an overdispersed point.
+    """Fit the proposal from the rows of `starts`, and draw an overdispersed point from `key`.
 
     With `merge_ties`, modes of equal height are taken for relabellings, and only one is kept.
     Call `refresh` before the first `update`.
     """
     found = modes.find(log_density, starts, merge_ties)
-    fit = fitted_learning.fit(key, log_density, found)
+    fit = fitted_learning.fit(fixed_key(1), log_density, found)
     period = _period(fit.mean_weight)
-    # A poor fit may sit in the neck of a funnel, which is no place for the companion to start.
-    x = jnp.where(period == 1, found.origin[jnp.argmax(found.log_mass)], fit.dispersed)
+    size, climbs = len(fit.points), len(found.origin)
+    uniform = random.uniform(key, (size + 2 * climbs,), starts.dtype)
+    gumbel = -jnp.log(-jnp.log(uniform))
+    dispersed = fit.points[jnp.argmax(fit.log_chance + gumbel[:size])]
+    # A poor fit may sit in the neck of a funnel, which is no place for the companion to start. It
+    # takes the origin of a good climb among a quarter of them, so that chains can still disagree.
+    merit = jnp.maximum(found.reached - found.reached.max(), -1e4) + gumbel[size:-climbs]
+    origin = found.origin[jnp.argmax(merit - 1e5 * (uniform[-climbs:] > 0.25))]
+    x = jnp.where(period == 1, origin, dispersed)
     scale = fit.proposal["scale"][jnp.argmax(fit.proposal["share"])]
     none = jnp.zeros((), jnp.int32)
     return x, {
@@ -64,37 +74,41 @@ def refresh(log_density: LogDensity, x: Array, memory: Memory) -> Memory:
 
 
 def update(
-    key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: bool
+    key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: Flag
 ) -> tuple[Array, Memory]:
     """One proposal, or one trajectory of the companion if that is due."""
-    if tune:
-        return _warm_up(key, log_density, x, memory)
-    proposal, companion, period = memory["proposal"], memory["companion"], memory["period"]
-    count = memory["updates"] + 1
+    proposal, period, weight = memory["proposal"], memory["period"], memory["log_weight"]
+    sampling = jnp.logical_not(tune)
+    count = memory["updates"] + sampling
     due = (count & (period - 1) == 0) & ((period > 1) | (count & (STOOD_DOWN_PERIOD - 1) != 1))
+    due = jnp.where(tune, memory["tuned"] & (period - 1) & (MAX_WARMUP_PERIOD - 1) == 0, due)
 
     # The schedule ignores the state and the noise, so the two moves can share one draw of it.
     noise = hamiltonian.draw_noise(key, x)
-    proposed = draw(proposal, noise)
-    weight = log_weight(proposal, proposed, log_density(proposed))
-    threshold = jnp.where(weight < jnp.inf, weight + noise.exponential[2], -jnp.inf)
-    accepted = ~due & (threshold > memory["log_weight"])
-    x = jnp.where(accepted, proposed, x)
-    weight = jnp.where(accepted, weight, memory["log_weight"])
+    if tune is not True:
+        proposed = draw(proposal, noise)
+        offered = log_weight(proposal, proposed, log_density(proposed))
+        threshold = jnp.where(offered < jnp.inf, offered + noise.exponential[2], -jnp.inf)
+        accepted = sampling & ~due & (threshold > weight)
+        x, weight = jnp.where(accepted, proposed, x), jnp.where(accepted, offered, weight)
+        memory = memory | {"accepted": memory["accepted"] + accepted}
 
     def accompany(carry: tuple[Array, Array, Memory]) -> tuple[Array, Array, Memory]:
-        x, _, tallies = carry
-        x, height, after = hamiltonian.transition(noise, log_density, x, companion | tallies, False)
-        return x, log_weight(proposal, x, height), {name: after[name] for name in TALLIES}
+        x, _, old = carry
+        x, height, companion = hamiltonian.transition(noise, log_density, x, old["companion"], tune)
+        weight = log_weight(proposal, x, height)
+        # The chain would wait at a point for about its weight. Tiny weights are rare under the
+        # density that was fitted, so they are a sign that it has changed.
+        surplus = weight - proposal["log_mass"]
+        wait = jnp.minimum(jnp.exp(jnp.maximum(surplus, -surplus - 3)), MAX_WEIGHT)
+        change = 3 * (wait - old["mean_weight"]) / (companion["tuned"] + 100)
+        mean_weight = old["mean_weight"] + jnp.where(tune, change, 0)
+        period = jnp.where(tune, _period(mean_weight), old["period"])
+        return x, weight, {"companion": companion, "period": period, "mean_weight": mean_weight}
 
-    tallies = {name: companion[name] for name in TALLIES}
-    x, weight, tallies = _when(due, accompany, (x, weight, tallies))
-    return x, memory | {
-        "log_weight": weight,
-        "companion": companion | tallies,
-        "updates": count,
-        "accepted": memory["accepted"] + accepted,
-    }
+    x, weight, tuned = _when(due, accompany, (x, weight, {name: memory[name] for name in _TUNED}))
+    counts = {"updates": count, "tuned": memory["tuned"] + tune}
+    return x, memory | tuned | counts | {"log_weight": weight}
 
 
 def report(memory: Memory) -> dict[str, Array]:
@@ -105,33 +119,6 @@ def report(memory: Memory) -> dict[str, Array]:
         "companion share": companion["updates"] / memory["updates"],
         # A companion that seldom runs is barely tuned, and the draws do not rest on it.
         "divergences": companion["divergences"] * (memory["period"] <= 4),
-    }
-
-
-def _warm_up(key: Array, log_density: LogDensity, x: Array, memory: Memory) -> tuple[Array, Memory]:
-    proposal = memory["proposal"]
-
-    def accompany(carry: tuple[Array, Array, Array, Memory]) -> tuple[Array, Array, Array, Memory]:
-        x, _, mean_weight, companion = carry
-        noise = hamiltonian.draw_noise(key, x)
-        x, height, companion = hamiltonian.transition(noise, log_density, x, companion, True)
-        weight = log_weight(proposal, x, height)
-        # The chain would wait at a point for about its weight. Tiny weights are rare under the
-        # density that was fitted, so they are a sign that it has changed.
-        surplus = weight - proposal["log_mass"]
-        wait = jnp.minimum(jnp.exp(jnp.maximum(surplus, -surplus - 3)), MAX_WEIGHT)
-        mean_weight += 3 * (wait - mean_weight) / (companion["tuned"] + 100)
-        return x, weight, mean_weight, companion
-
-    due = memory["tuned"] & (jnp.minimum(memory["period"], MAX_WARMUP_PERIOD) - 1) == 0
-    carry = x, memory["log_weight"], memory["mean_weight"], memory["companion"]
-    x, weight, mean_weight, companion = _when(due, accompany, carry)
-    return x, memory | {
-        "log_weight": weight,
-        "mean_weight": mean_weight,
-        "companion": companion,
-        "period": _period(mean_weight),
-        "tuned": memory["tuned"] + 1,
     }
 
 

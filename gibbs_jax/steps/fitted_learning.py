@@ -18,10 +18,10 @@ from gibbs_jax.steps import fitted_proposal
 from gibbs_jax.steps.fitted_proposal import WIDTH, Parts, Proposal
 from gibbs_jax.steps.hamiltonian import draw_noise
 from gibbs_jax.steps.modes import LogDensity, Modes
+from gibbs_jax.steps.rows import map_rows
 
 COMPONENTS = 8
 BATCH = 256
-EVALUATED_AT_ONCE = 8  # bounds the memory that the density needs
 MAX_ROUNDS = 40
 LEAST_HEAVY = 0.04
 EXPLORING = 0.25  # the share of heavy-tailed draws while fitting
@@ -31,7 +31,8 @@ SPARE = 1e-4  # a component with a smaller share may be placed anew
 class Fit(NamedTuple):
     proposal: Proposal
     mean_weight: Array  # E[p / q] under the target p, which is 1 for a perfect fit
-    dispersed: Array  # a point of positive density from about twice the target's spread
+    points: Array  # a batch of draws
+    log_chance: Array  # resampled with these, the points have about twice the target's spread
     rounds: Array
 
 
@@ -49,11 +50,13 @@ def fit(key: Array, log_density: LogDensity, modes: Modes) -> Fit:
         round_key = random.fold_in(key, fit.rounds.astype(jnp.uint32))
         noise = draw_noise(round_key, jnp.zeros((BATCH, size), dtype))
         x = jax.vmap(fitted_proposal.draw, (None, 0))(exploring, noise)
-        height = lax.map(log_density, x, batch_size=EVALUATED_AT_ONCE).astype(dtype)
-        return _improve(fit, x, height, noise.exponential[:, 2])
+        height = map_rows(log_density, x).astype(dtype)
+        return _improve(fit, x, height)
 
     proposal, one = _laplace(modes), jnp.ones((), dtype)
-    return lax.while_loop(unfinished, improve, Fit(proposal, one, proposal["location"][0], 0 * one))
+    points = jnp.broadcast_to(proposal["location"][0], (BATCH, size))
+    first = Fit(proposal, one, points, jnp.zeros(BATCH, dtype), 0 * one)
+    return lax.while_loop(unfinished, improve, first)
 
 
 def _laplace(modes: Modes) -> Proposal:
@@ -71,7 +74,7 @@ def _laplace(modes: Modes) -> Proposal:
     return fitted_proposal.assemble(share, modes.location[rows], modes.scale[rows], heavy, total)
 
 
-def _improve(fit: Fit, x: Array, height: Array, exponential: Array) -> Fit:
+def _improve(fit: Fit, x: Array, height: Array) -> Fit:
     """One round, from a batch `x` of the exploring proposal with log densities `height`."""
     proposal, size = fit.proposal, x.shape[1]
     seen = fitted_proposal.parts(proposal, x)
@@ -105,9 +108,8 @@ def _improve(fit: Fit, x: Array, height: Array, exponential: Array) -> Fit:
     location = jnp.where(born[:, None], x[thinnest], location)
     scale = jnp.where(born[:, None, None], scale[jnp.argmax(densities[thinnest])], scale)
 
-    # Gumbel's trick resamples the batch to the fourth root of the target.
+    # These weights take the batch to the fourth root of the target.
     tempered = jnp.where(log_ratio > -jnp.inf, log_ratio - 0.75 * height, -jnp.inf)
-    dispersed = x[jnp.argmax(tempered + jnp.log(q / exponential))]
 
     recent = jnp.maximum(0.3, 1 / (fit.rounds + 1))
     mean_weight = fit.mean_weight * (mean_weight / fit.mean_weight) ** recent
@@ -117,7 +119,8 @@ def _improve(fit: Fit, x: Array, height: Array, exponential: Array) -> Fit:
     return Fit(
         fitted_proposal.assemble(share, location, scale, heavy, log_mass),
         mean_weight,
-        jnp.where(found, dispersed, fit.dispersed),
+        jnp.where(found, x, fit.points),
+        jnp.where(found, tempered + jnp.log(q), fit.log_chance),
         fit.rounds + 1,
     )
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from gibbs_jax import random
 from gibbs_jax.steps import hamiltonian_tuning as tuning
-from gibbs_jax.steps.hamiltonian_tuning import Memory, report
+from gibbs_jax.steps.hamiltonian_tuning import Flag, Memory, report
 from gibbs_jax.steps.modes import LogDensity, pull, push
 
 __all__ = ["Noise", "draw_noise", "report", "start", "transition", "update"]
@@ -53,10 +53,10 @@ def start(x: Array, scale: Array | None = None) -> Memory:
 
 
 def update(
-    key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: bool
+    key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: Flag
 ) -> tuple[Array, Memory]:
     """One trajectory, accepted or rejected."""
-    memory = tuning.survey(log_density, x, memory) if tune else memory
+    memory = tuning.survey(log_density, x, memory, tune)
     x, _, memory = transition(draw_noise(key, x), log_density, x, memory, tune)
     return x, memory
 
@@ -74,7 +74,7 @@ def draw_noise(key: Array, like: Array) -> Noise:
 
 
 def transition(
-    noise: Noise, log_density: LogDensity, x: Array, memory: Memory, tune: bool
+    noise: Noise, log_density: LogDensity, x: Array, memory: Memory, tune: Flag
 ) -> tuple[Array, Array, Memory]:
     """Like `update`, but from given noise, and also return the log density at the new point."""
     uniform = jnp.exp(-noise.exponential)
@@ -98,13 +98,18 @@ def transition(
     height = jnp.where(accepted, last.height, first.height)
 
     diverged = ~at_wall & (error > tuning.DIVERGENT_ENERGY)
-    if not tune:
-        return x, height, tuning.record(memory, acceptance, diverged)
-    memory = _tune_duration(memory, jump, at_wall)
-    # A wall says nothing about the step size, unless the very first step met it.
-    surplus = jnp.where(at_wall & (taken > 1), 0, acceptance - TARGET_ACCEPTANCE)
-    fall = jnp.where(at_wall, jnp.nan, first.gradient - last.gradient)
-    return x, height, tuning.tune(memory, surplus, diverged, last.z, fall)
+
+    def tuned() -> Memory:
+        # A wall says nothing about the step size, unless the very first step met it.
+        surplus = jnp.where(at_wall & (taken > 1), 0, acceptance - TARGET_ACCEPTANCE)
+        fall = jnp.where(at_wall, jnp.nan, first.gradient - last.gradient)
+        return tuning.tune(_tune_duration(memory, jump, at_wall), surplus, diverged, last.z, fall)
+
+    return (
+        x,
+        height,
+        tuning.either(tune, tuned, lambda: tuning.record(memory, acceptance, diverged)),
+    )
 
 
 def _integrate(

@@ -9,6 +9,7 @@ exactly when u = v, wherever the chain is and however badly it mixes.
 Gains decay with the count of warm-up updates, so warm-up may stop at any time.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,12 +19,12 @@ from jax import Array, lax
 from gibbs_jax.steps.modes import PROBE, LogDensity, bfgs, pull, push
 
 Memory = dict[str, Any]
+Flag = bool | Array  # A traced flag lets one compilation serve warm-up and sampling.
 
 DIVERGENT_ENERGY = 1000.0
 DIVERGENCE_PENALTY = 10.0
 LEARNED_UNAIDED = 10  # the most coordinates whose dense scale needs no survey
 LAST_SURVEY = 32
-TALLIES = ("updates", "acceptance", "divergences")  # all that changes after warm-up
 
 
 def start(scale: Array) -> Memory:
@@ -38,6 +39,12 @@ def start(scale: Array) -> Memory:
         "acceptance": zero,
         "divergences": none,
     }
+
+
+def either(tune: Flag, tuned: Callable[[], Memory], recorded: Callable[[], Memory]) -> Memory:
+    if isinstance(tune, bool):
+        return tuned() if tune else recorded()
+    return lax.cond(tune, tuned, recorded)
 
 
 def jittered_step_size(memory: Memory, uniform: Array, spread: float) -> Array:
@@ -93,16 +100,16 @@ def _rescale_diagonal(scale: Array, u: Array, v: Array, count: Array) -> Array:
     return scale * jnp.exp(rate * balance)
 
 
-def survey(log_density: LogDensity, x: Array, memory: Memory) -> Memory:
+def survey(log_density: LogDensity, x: Array, memory: Memory, tune: Flag) -> Memory:
     """Measure the curvature outright, on a few of the first warm-up updates of a large block.
 
     A trajectory corrects one direction of a dense scale, which is too slow for many coordinates.
     """
     scale, size = memory["scale"], len(x)
-    if scale.ndim == 1 or size <= LEARNED_UNAIDED:
+    if tune is False or scale.ndim == 1 or size <= LEARNED_UNAIDED:
         return memory
     count = memory["tuned"].astype(jnp.int32)
-    due = (count & (count - 1) == 0) & (count <= LAST_SURVEY)
+    due = tune & (count & (count - 1) == 0) & (count <= LAST_SURVEY)
 
     def probe(column: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         # Column -1 is no step at all, and finds the gradient at x.

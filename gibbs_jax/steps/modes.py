@@ -3,7 +3,7 @@
 The search is BFGS in a trust region, kept as a square root `scale` of the inverse curvature so
 that it stays positive definite. Once a climb stalls, one probe along each column of the scale
 feeds the same update. That makes the columns conjugate, so a quadratic's curvature is then exact,
-and the gradient is compiled in one place only.
+and the gradient is needed in one place only. All the climbs advance together.
 """
 
 import math
@@ -16,6 +16,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from gibbs_jax.steps.rows import map_rows
+
 LogDensity = Callable[[Array], Array]
 
 PROBE = 0.1  # in standard deviations
@@ -26,6 +28,7 @@ class Modes(NamedTuple):
     """One row a climb. Rows that repeat another, or have negligible mass, have `log_mass` -inf."""
 
     origin: Array  # where the climb began
+    reached: Array  # the log mass of its mode, even if that is repeated or negligible
     location: Array
     scale: Array  # lower triangular
     log_mass: Array
@@ -39,16 +42,16 @@ class _Search(NamedTuple):
     radius: Array
     probe: Array  # the column to probe next, or -1 while climbing
     surprise: Array  # how much this round of probes has changed the scale
-    evaluations: Array
+    going: Array
 
 
 def find(log_density: LogDensity, starts: Array, merge_ties: bool | Array) -> Modes:
     """Climb from `starts` and around. With `merge_ties`, modes of equal height count as one."""
     origin = _widen(starts)
-    location, height, scale = lax.map(lambda x: _climb(log_density, x), origin)
+    location, height, scale = _climb(log_density, origin)
     scale = jnp.linalg.qr(scale.mT, mode="r").mT
     log_volume = jnp.sum(jnp.log(jnp.abs(jnp.diagonal(scale, axis1=1, axis2=2))), axis=1)
-    log_mass = jnp.where(jnp.isfinite(height + log_volume), height + log_volume, -jnp.inf)
+    reached = jnp.where(jnp.isfinite(height + log_volume), height + log_volume, -jnp.inf)
 
     # Entry (i, j) compares mode j with mode i, on the scale of mode i.
     offset = location[None] - location[:, None]
@@ -59,10 +62,10 @@ def find(log_density: LogDensity, starts: Array, merge_ties: bool | Array) -> Mo
     order = jnp.arange(len(location))
     preferred = (height > height[:, None]) | (height == height[:, None]) & (order < order[:, None])
     same = (near & near.T) | (merge_ties & tied)
-    repeated = jnp.any(same & preferred & (log_mass > -jnp.inf), axis=1)
-    log_mass = jnp.where(repeated, -jnp.inf, log_mass)
+    repeated = jnp.any(same & preferred & (reached > -jnp.inf), axis=1)
+    log_mass = jnp.where(repeated, -jnp.inf, reached)
     negligible = log_mass < jnp.max(log_mass) - NEGLIGIBLE_LOG_MASS
-    return Modes(origin, location, scale, jnp.where(negligible, -jnp.inf, log_mass))
+    return Modes(origin, reached, location, scale, jnp.where(negligible, -jnp.inf, log_mass))
 
 
 def extreme(dtype: DTypeLike) -> float:
@@ -85,60 +88,79 @@ def _widen(starts: Array) -> Array:
 
 
 def _climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
-    """A local maximum, its log density, and a square root of the inverse curvature there."""
-    size, limit = len(x), 200 + 20 * len(x)
-    columns = np.arange(size)
+    """From each row a local maximum, its log density, and a root of the inverse curvature there."""
+    count, size = x.shape
 
-    def advance(search: _Search) -> _Search:
-        probing = search.probe >= 0
-        slope = pull(search.scale, search.gradient)
-        uphill = slope * jnp.minimum(1, search.radius / jnp.linalg.norm(slope))
-        jump = jnp.where(probing, PROBE * (columns == search.probe), uphill)
-        trial = search.x + push(search.scale, jump)
-        height, gradient = jax.value_and_grad(log_density)(trial)
-        height = height.astype(x.dtype)
-        valid = jnp.isfinite(height + jnp.sum(gradient))
-        # A rise far beyond what the slope foretold may be rounding error at an extreme point.
-        rise = height - search.height
-        credible = (rise < 3 * jnp.sum(slope * jump) + 1) | (search.evaluations == 0)
-        better = valid & ~probing & (rise > 0) & credible
+    def unfinished(carry: tuple[Array, _Search]) -> Array:
+        return (carry[0] < 200 + 20 * size) & carry[1].going.any()
 
-        fall = slope - pull(search.scale, gradient)
-        length = jnp.linalg.norm(jump)
-        direction, bend = jump / length, fall / length
-        # Against a wall, the slope rather than the curvature sets the spread.
-        least = jnp.where(probing, jnp.clip(jnp.sum(slope * direction) ** 2, 1e-4, 1), 0.01)
-        scale, curvature = bfgs(search.scale, direction, bend, least)
-        learn = jnp.where(probing, valid & jnp.any(fall != 0), better) & jnp.isfinite(curvature)
-        scale = jnp.where(learn, scale, search.scale)
-        gradient = jnp.where(better, gradient, search.gradient)
-        radius = jnp.where(better, jnp.maximum(search.radius, 3 * length), length / 4)
-
-        # The rise that the next step promises, against what matters and what rounding hides.
-        steepness = jnp.linalg.norm(pull(scale, gradient))
-        height = jnp.where(better, height, search.height)
-        promise = steepness * jnp.minimum(steepness, jnp.where(probing, jnp.inf, radius))
-        stalled = ~(promise > 1e-4 + jnp.finfo(x.dtype).eps * jnp.abs(height))
-        surprise = search.surprise + jnp.where(learn, jnp.abs(jnp.log(curvature)), 0)
-        probed = search.probe == size - 1
-        settled = probed & (surprise < 0.3 * size) & (stalled | (search.radius < 0.01))
-        return _Search(
-            x=jnp.where(better, trial, search.x),
-            height=height,
-            gradient=gradient,
-            scale=scale,
-            radius=jnp.where(probed, 1, jnp.where(probing, search.radius, radius)),
-            probe=jnp.where(probed, -1, search.probe + (probing | stalled)),
-            surprise=jnp.where(probing, surprise, 0),
-            evaluations=jnp.where(settled | (height == -jnp.inf), limit, search.evaluations + 1),
-        )
+    def advance(carry: tuple[Array, _Search]) -> tuple[Array, _Search]:
+        turn, search = carry
+        slope, jump, trial = jax.vmap(_aim)(search)
+        height, gradient = map_rows(jax.value_and_grad(log_density), trial, search.going)
+        moved = jax.vmap(_learn)(search, slope, jump, trial, height.astype(x.dtype), gradient)
+        return turn + 1, jax.vmap(_unless_ended)(moved, search)
 
     # With no gradient yet, the first step has length zero and only evaluates the start.
-    one, none = jnp.ones((), x.dtype), jnp.zeros((), jnp.int32)
-    eye = jnp.asarray(np.eye(size), x.dtype)
-    search = _Search(x, -jnp.inf * one, jnp.zeros_like(x), eye, one, none - 1, 0 * one, none)
-    search = lax.while_loop(lambda search: search.evaluations < limit, advance, search)
+    one, climbing = np.ones(count, x.dtype), np.full(count, -1, np.int32)
+    eye = np.tile(np.eye(size, dtype=x.dtype), (count, 1, 1))
+    search = _Search(x, -np.inf * one, jnp.zeros_like(x), eye, one, climbing, 0 * one, one > 0)
+    _, search = lax.while_loop(unfinished, advance, (jnp.int32(0), search))
     return search.x, search.height, search.scale
+
+
+def _aim(search: _Search) -> tuple[Array, Array, Array]:
+    """The whitened slope, the next whitened jump, and the point that it leads to."""
+    slope = pull(search.scale, search.gradient)
+    uphill = slope * jnp.minimum(1, search.radius / jnp.linalg.norm(slope))
+    jump = jnp.where(search.probe >= 0, PROBE * (np.arange(len(slope)) == search.probe), uphill)
+    return slope, jump, search.x + push(search.scale, jump)
+
+
+def _unless_ended(moved: _Search, search: _Search) -> _Search:
+    return jax.tree.map(lambda new, old: lax.select(search.going, new, old), moved, search)
+
+
+def _learn(
+    search: _Search, slope: Array, jump: Array, trial: Array, height: Array, gradient: Array
+) -> _Search:
+    """The search once it has seen the density's `height` and `gradient` at the `trial` point."""
+    size, probing = len(jump), search.probe >= 0
+    valid = jnp.isfinite(height + jnp.sum(gradient))
+    # A rise far beyond what the slope foretold may be rounding error at an extreme point.
+    rise = height - search.height
+    credible = (rise < 3 * jnp.sum(slope * jump) + 1) | (search.height == -jnp.inf)
+    better = valid & ~probing & (rise > 0) & credible
+
+    fall = slope - pull(search.scale, gradient)
+    length = jnp.linalg.norm(jump)
+    direction, bend = jump / length, fall / length
+    # Against a wall, the slope rather than the curvature sets the spread.
+    least = jnp.where(probing, jnp.clip(jnp.sum(slope * direction) ** 2, 1e-4, 1), 0.01)
+    scale, curvature = bfgs(search.scale, direction, bend, least)
+    learn = jnp.where(probing, valid & jnp.any(fall != 0), better) & jnp.isfinite(curvature)
+    scale = jnp.where(learn, scale, search.scale)
+    gradient = jnp.where(better, gradient, search.gradient)
+    radius = jnp.where(better, jnp.maximum(search.radius, 3 * length), length / 4)
+
+    # The rise that the next step promises, against what matters and what rounding hides.
+    steepness = jnp.linalg.norm(pull(scale, gradient))
+    height = jnp.where(better, height, search.height)
+    promise = steepness * jnp.minimum(steepness, jnp.where(probing, jnp.inf, radius))
+    stalled = ~(promise > 1e-4 + jnp.finfo(jump.dtype).eps * jnp.abs(height))
+    surprise = search.surprise + jnp.where(learn, jnp.abs(jnp.log(curvature)), 0)
+    probed = search.probe == size - 1
+    settled = probed & (surprise < 0.3 * size) & (stalled | (search.radius < 0.01))
+    return _Search(
+        x=jnp.where(better, trial, search.x),
+        height=height,
+        gradient=gradient,
+        scale=scale,
+        radius=jnp.where(probed, 1, jnp.where(probing, search.radius, radius)),
+        probe=jnp.where(probed, -1, search.probe + (probing | stalled)),
+        surprise=jnp.where(probing, surprise, 0),
+        going=~settled & (height > -jnp.inf),
+    )
 
 
 def bfgs(scale: Array, direction: Array, bend: Array, least: Array | float) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from jax import Array
 
 from gibbs_jax import random
 from gibbs_jax.steps import hamiltonian_tuning as tuning
-from gibbs_jax.steps.hamiltonian_tuning import Memory, report
+from gibbs_jax.steps.hamiltonian_tuning import Flag, Memory, report
 from gibbs_jax.steps.modes import LogDensity, push
 
 __all__ = ["report", "start", "update"]
@@ -24,12 +24,12 @@ def start(x: Array) -> Memory:
 
 
 def update(
-    key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: bool
+    key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: Flag
 ) -> tuple[Array, Memory]:
     """Build one tree, in whitened coordinates with their origin at `x`."""
     from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
-    memory = tuning.survey(log_density, x, memory) if tune else memory
+    memory = tuning.survey(log_density, x, memory, tune)
     # NumPyro's tree keeps its sums in the default float type, whatever the position's.
     wide = jnp.result_type(float)
 
@@ -54,7 +54,7 @@ def update(
     noise = random.normal(noise_key, (len(x) + 2,), wide)
     uniform = jnp.exp(-jnp.sum(noise[-2:] ** 2) / 2)
     # Deep trees are wasted while the metric is still wrong.
-    depth = jnp.minimum(5 + memory["tuned"] // 20, MAX_TREE_DEPTH) if tune else MAX_TREE_DEPTH
+    depth = jnp.minimum(jnp.where(tune, 5 + memory["tuned"] // 20, jnp.inf), MAX_TREE_DEPTH)
     first = begin(jnp.zeros(len(x), wide), noise[:-2])
     # Under a well-whitened Gaussian, one fixed step size can send every tree to the antipode.
     step_size = tuning.jittered_step_size(memory, uniform, spread=0.4)
@@ -72,11 +72,13 @@ def update(
     jump, fall = tree.z_right - tree.z_left, tree.z_right_grad - tree.z_left_grad
     at_wall = ~jnp.all(jnp.isfinite(fall))
     diverged = tree.diverging & ~at_wall
-    if not tune:
-        return position(tree.z_proposal), tuning.record(memory, acceptance, diverged)
-    surplus = acceptance - TARGET_ACCEPTANCE
-    # A long enough trajectory always finds the wall, so only an early meeting counts.
-    late = at_wall & (tree.num_proposals * step_size > 1)
-    jump = jnp.where(late, tree.z_proposal, jump).astype(x.dtype)
-    fall = jnp.where(late, tree.z_proposal_grad - first.z_grad, fall).astype(x.dtype)
-    return position(tree.z_proposal), tuning.tune(memory, surplus, diverged, jump, fall)
+
+    def tuned() -> Memory:
+        # A long enough trajectory always finds the wall, so only an early meeting counts.
+        late = at_wall & (tree.num_proposals * step_size > 1)
+        u = jnp.where(late, tree.z_proposal, jump).astype(x.dtype)
+        v = jnp.where(late, tree.z_proposal_grad - first.z_grad, fall).astype(x.dtype)
+        return tuning.tune(memory, acceptance - TARGET_ACCEPTANCE, diverged, u, v)
+
+    after = tuning.either(tune, tuned, lambda: tuning.record(memory, acceptance, diverged))
+    return position(tree.z_proposal), after

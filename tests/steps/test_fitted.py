@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,17 +109,28 @@ def test_a_bad_proposal_leaves_the_target_invariant(period):
     assert_mean(ends[None] < -2, 0.0227501)
 
 
-def test_tuning_is_returned_untouched_after_warmup():
+def test_the_proposal_is_returned_untouched():
     """The engine hoists the proposal out of its loop only if these are the very same arrays."""
 
-    def changed(x, memory):
-        _, after = fitted.update(jax.random.key(0), skewed, x, memory, False)
-        for name in ("proposal", "period"):
-            assert all(
-                jax.tree.leaves(jax.tree.map(lambda a, b: a is b, memory[name], after[name]))
-            )
+    def changed(x, memory, tune):
+        _, after = fitted.update(jax.random.key(0), skewed, x, memory, tune)
+        assert all(after["proposal"][name] is old for name, old in memory["proposal"].items())
 
-    jax.eval_shape(changed, np.zeros(2), bad_memory(4))
+    jax.eval_shape(changed, np.zeros(2), bad_memory(4), np.False_)
+
+
+def test_a_traced_flag_tunes_or_freezes_as_a_plain_one_does():
+    def after(memory, tune):
+        return sweeps(fitted, jax.random.key(0), skewed, jnp.zeros(2), memory, 40, tune)[0]
+
+    flagged, memory = jax.jit(after), bad_memory(2) | {"log_weight": np.array(0.0)}
+    tuned = jax.jit(after, static_argnums=1)(memory, True)
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), flagged(memory, True), tuned)
+    _, frozen = flagged(memory, False)
+    assert frozen["companion"]["updates"] == 20
+    assert (frozen["period"], frozen["mean_weight"]) == (2, memory["mean_weight"])
+    for name in ("scale", "step_size", "duration", "tuned"):
+        np.testing.assert_array_equal(frozen["companion"][name], memory["companion"][name])
 
 
 def test_rounding_error_far_in_a_tail_is_not_believed():

@@ -10,11 +10,13 @@ from jax import Array
 from gibbs_jax.derive.coordinates import Coordinates
 from gibbs_jax.derive.model import Env, Site, Term, log_density
 from gibbs_jax.derive.plan import Block
-from gibbs_jax.derive.updates.update import Conditional, Memory, Update, names
+from gibbs_jax.derive.updates.update import Conditional, Flag, Memory, Update, names
 from gibbs_jax.engine.graph import ancestors, contains
 from gibbs_jax.steps import fitted, hamiltonian, nuts
 
 MAX_HAMILTONIAN = 32
+# With larger terms, the proposals that shared code wastes in warm-up outweigh a compilation.
+_MAX_SHARED = 50_000
 _NO_GRADIENT = frozenset({"while", "pure_callback", "io_callback", "betainc", "eig", "schur"})
 
 
@@ -32,7 +34,7 @@ def is_differentiable(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
 class Joint(Update):
     """A kernel from `steps` on the block's unconstrained vector."""
 
-    tunes = reads_density = True
+    reads_density = True
     coordinates: Coordinates
     marginals: Sequence[Conditional] = ()
 
@@ -58,7 +60,7 @@ class Hamiltonian(Joint):
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         return self.kernel.start(self.coordinates.flatten(env))
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         x = self.coordinates.flatten(env)
         x, memory = self.kernel.update(key, self.density(env), x, memory, tune)
         env.update(self.coordinates.at(x, env)[0])
@@ -71,7 +73,7 @@ class Hamiltonian(Joint):
 class Fitted(Joint):
     """For a block whose density, with `marginals` integrated out, depends on no other site."""
 
-    starts = 8
+    starts = 32
 
     def __init__(
         self,
@@ -84,13 +86,16 @@ class Fitted(Joint):
         absorbed = [site for each in marginals for site in each.sites]
         self.coordinates = Coordinates(sites, [t for t in terms if not t.touches(*absorbed)])
         self.marginals, self.given = marginals, given
+        self.tunes = any(term.log.size > _MAX_SHARED for term in terms)
         self.has_labels = any(site.kind == "integer" for site in absorbed)
         self.blocks = [Block(names(sites), "fitted proposal", reason)]
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         nodes = list(starts)
         flatten = jax.vmap(lambda *xs: self.coordinates.flatten(dict(zip(nodes, xs, strict=True))))
-        x, memory = fitted.start(key, self.density(env), flatten(*starts.values()), self.has_labels)
+        # Nothing of this chain's enters the density, so the fit depends on the data alone.
+        density = self.density({node: values[0] for node, values in starts.items()})
+        x, memory = fitted.start(key, density, flatten(*starts.values()), self.has_labels)
         if not self.given:
             env.update(self.coordinates.at(x, env)[0])
         return {"kernel": memory, "point": x}
@@ -99,7 +104,7 @@ class Fitted(Joint):
         x = self.coordinates.flatten(env)
         return {"kernel": fitted.refresh(self.density(env), x, memory["kernel"]), "point": x}
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         x, kernel = fitted.update(key, self.density(env), memory["point"], memory["kernel"], tune)
         env.update(self.coordinates.at(x, env)[0])
         return {"kernel": kernel, "point": x}

@@ -26,7 +26,7 @@ class Update:
     # both, and `tune` is a traced flag.
     tunes = False
     reads_density = False  # Whether it needs a start of finite density, as no closed form does.
-    starts = 1  # How many starting points `start` wants to see.
+    starts = 0  # How many starting points, the same for all chains, `start` wants to see.
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         """The first memory. `starts` stacks valid points, and the update may move `env`."""
@@ -76,7 +76,7 @@ class Series(Update):
         self.blocks = [block for update in self.updates for block in update.blocks]
         self.tunes = any(update.tunes for update in self.updates)
         self.reads_density = any(update.reads_density for update in self.updates)
-        self.starts = max((update.starts for update in self.updates), default=1)
+        self.starts = max((update.starts for update in self.updates), default=0)
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         pairs = zip(self.updates, keys_for(key, self.updates), strict=True)
