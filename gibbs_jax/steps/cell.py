@@ -62,7 +62,7 @@ def slice_in_cell(
         middle, below = old.earlier
         peak = 0.5 + _PROBE * (value - below) / (4 * middle - 2 * (below + value))
         image = 2 * peak - (own - low) / (high - low)
-        fractions = [uniforms[old.tries, axis], 0.5, 0.5 - _PROBE, 0.5 + _PROBE, image]
+        fractions: list[Any] = [uniforms[old.tries, axis], 0.5, 0.5 - _PROBE, 0.5 + _PROBE, image]
         trial = low + jnp.select([stage == k for k in range(5)], fractions) * (high - low)
         trial = jnp.where((trial > low) & (trial < high), trial, own)
         return _Search(old.tries + 1, stage, low, high, trial, jnp.stack([below, value]))
@@ -83,7 +83,8 @@ def slice_in_cell(
 
     blank = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(density, x))
     start = jnp.int32(-1), opened(jnp.int32(0)), (x, *blank)
-    return lax.while_loop(lambda carry: carry[0] < len(x), attempt, start)[2]
+    x, value, extra = lax.while_loop(lambda carry: carry[0] < len(x), attempt, start)[2]
+    return x, value, extra
 
 
 def _either(condition: Array, this: Any, other: Any) -> Any:

@@ -91,7 +91,7 @@ def test_plan_of_a_wide_horseshoe(spelling):
 def test_plan_of_a_tall_horseshoe():
     assert collapsing(horseshoe(), design(40, 4)) == {
         "local scales": ("lam", "beta"),
-        "regression, 5 by 5": ("beta", "intercept", "tau"),
+        "regression, 5 by 5": ("beta", "intercept", "tau", "lam"),
     }
 
 

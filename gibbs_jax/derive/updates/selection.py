@@ -23,7 +23,7 @@ from gibbs_jax.steps.selection import choose_priors, pick
 RUNGS = 4
 SPACING = 1.0, 2.5  # Its least and greatest values.
 ROWS_PER_PASS = 30
-MAX_PASSES = 16
+MIN_PASSES, MAX_PASSES = 3, 16
 
 
 class Pairs(Update):
@@ -65,7 +65,7 @@ class Pairs(Update):
         self.count = RUNGS if self.values is None else len(self.values)
         # Passes are cheap beside the joint draw of all coefficients, by about this factor.
         order = min(regression.rows, regression.size)
-        self.passes = min(max(order // ROWS_PER_PASS, 1), MAX_PASSES)
+        self.passes = min(max(order // ROWS_PER_PASS, MIN_PASSES), MAX_PASSES)
         kind = "local scales" if self.values is None else "indicators"
         reason = (
             f"each element of {site.name} governs one coefficient of {regression.name}, "

@@ -35,7 +35,7 @@ def find(
         served += [p.site for p in pairs if p.values is not None or p.site.family in _BROAD]
         served += [p.group.site for p in pairs]
         if min(regression.rows, regression.size) <= MAX_ORDER:
-            updates.append(joint := Collapsed(regression, sites, bool(pairs)))
+            updates.append(joint := Collapsed(regression, sites, pairs))
             served += [group.site for group in regression.groups]
             # An unbounded site has no natural step length, so it gets another update as well.
             scales = [site for site in joint.scales if site.low is not None]

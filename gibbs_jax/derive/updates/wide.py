@@ -12,9 +12,11 @@ from jax import Array, lax
 
 from gibbs_jax import random
 from gibbs_jax.derive.coordinates import Coordinates
-from gibbs_jax.derive.model import Env, Site, log_density
+from gibbs_jax.derive.model import Env, Site, bearing_on, log_density
 from gibbs_jax.derive.plan import Block
+from gibbs_jax.derive.updates.following import Following
 from gibbs_jax.derive.updates.regression import Regression
+from gibbs_jax.derive.updates.selection import Pairs
 from gibbs_jax.derive.updates.update import Memory, Update, names
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.steps.cell import UNIFORMS, slice_in_cell
@@ -42,9 +44,11 @@ class Collapsed(Update):
     are, so it is made for the centre of a random cell, within which they then stay.
     """
 
-    def __init__(self, regression: Regression, sites: Sequence[Site], paired: bool) -> None:
+    def __init__(
+        self, regression: Regression, sites: Sequence[Site], pairs: Sequence[Pairs]
+    ) -> None:
         # Local scales follow the global ones, whose steps then shrink unless they overshoot.
-        self.mirrored = MIRRORED if paired else 0.0
+        self.mirrored = MIRRORED if pairs else 0.0
         self.regression, groups = regression, regression.groups
         self.wide = regression.size > regression.rows
         first, columns = groups[0], regression.columns[0]
@@ -64,8 +68,13 @@ class Collapsed(Update):
             if site.variable in used and site.kind == "real" and site.size == 1
             if not any(bound.variables for bound in site.bounds)
         ][:MAX_SCALES]
-        self.coordinates = Coordinates(self.scales, regression.others)
         self.moving = frozenset(site.variable for site in self.scales)
+        self.coordinates = Coordinates(self.scales, regression.others)
+        # In the wide form, local scales that moved too would cost a pass over the design each try.
+        found = (Following.find(p.site, p.group, self.moving) for p in pairs if not self.wide)
+        self.following = next(filter(None, found), None)
+        local = [self.following.site] if self.following else []
+        self.terms = bearing_on(regression.others, *self.scales, *local)
         order = min(regression.rows, regression.size)
         coefficients = names(group.site for group in groups)
         method = "diagonalised once" if self.spectral else f"{order} by {order}"
@@ -75,7 +84,11 @@ class Collapsed(Update):
         if self.scales:
             reason += f", which are integrated out while {', '.join(names(self.scales))} moves"
         self.blocks = [
-            Block((*coefficients, *names(self.scales)), f"collapsed regression, {method}", reason)
+            Block(
+                (*coefficients, *names([*self.scales, *local])),
+                f"collapsed regression, {method}",
+                reason,
+            )
         ]
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
@@ -85,13 +98,6 @@ class Collapsed(Update):
         # Without the barrier XLA copies the generator into each kernel that reads a part.
         normals = lax.optimization_barrier(random.normal(normal_key, (2 * size + regression.rows,)))
         for_split, for_prior, for_noise = jnp.split(normals, [size, 2 * size])
-        centre = env
-        if self.scales:
-            uniforms = random.uniform(uniform_key, (1 + UNIFORMS, len(self.scales)))
-            start = self.coordinates.flatten(env)
-            low = start - CELL * uniforms[0]
-            centre = self.coordinates.at(low + CELL / 2, env)[0]
-
         columns = evaluate(regression.columns, env)
         squares = jnp.concatenate([jnp.sum(part**2, axis=1) for part in columns])
         if self.spectral:  # No load troubles the diagonalised group.
@@ -99,6 +105,14 @@ class Collapsed(Update):
 
         fixed = self.wide and not self.spectral and not regression.columns[0].variables
         coverage = _coverage(columns[0]) if fixed else None
+
+        centre = env
+        if self.scales:
+            uniforms = random.uniform(uniform_key, (1 + UNIFORMS, len(self.scales)))
+            start = self.coordinates.flatten(env)
+            low = start - CELL * uniforms[0]
+            move = self._mover(env, low + CELL / 2, squares)
+            centre = move(low + CELL / 2)[0]
 
         def spread_at(env: Env) -> Array:
             return jnp.concatenate([group.spread(env) for group in groups])
@@ -126,11 +140,11 @@ class Collapsed(Update):
             return jnp.where((share == 1) | (new == spread), 1, spread / new)
 
         def density(vector: Array) -> tuple[Array, Any]:
-            moved, total = self.coordinates.at(vector, env)
+            moved, total = move(vector)
             log_marginal, factor = form_at(moved).factorise()
             stretch = stretch_at(moved)
             each = jnp.log(jnp.abs(stretch)) - (stretch**2 - 1) * kept**2 / 2
-            total += log_density(self.coordinates.terms, moved) + log_marginal + jnp.sum(each)
+            total += log_density(self.terms, moved) + log_marginal + jnp.sum(each)
             overloaded = jnp.any(share * load_at(moved) > eps**GREATEST_LOAD)
             return jnp.where(overloaded, -jnp.inf, total), factor
 
@@ -138,7 +152,7 @@ class Collapsed(Update):
             end, value, factor = slice_in_cell(
                 uniforms[1:], density, start, low, low + CELL, self.mirrored
             )
-            new = self.coordinates.at(end, env)[0]
+            new = move(end)[0]
         else:
             new, (value, factor) = env, form_at(env).factorise()
         z = held * kept * stretch_at(new) + free * form_at(new).draw(factor, for_prior, for_noise)
@@ -147,6 +161,26 @@ class Collapsed(Update):
         for group, part in zip(groups, self._by_group(z), strict=True):
             env.update(group.entries(part, env))
         return memory
+
+    def _mover(
+        self, env: Env, centre: Array, squares: Array
+    ) -> Callable[[Array], tuple[Env, Array]]:
+        """The sites and the log Jacobian as a function of the scales' free coordinates."""
+        at, start = self.coordinates.at, dict(env)
+        if self.following is None:
+            return lambda vector: at(vector, start)
+        middle, _ = at(centre, start)
+        own = self._by_group(squares)[self.regression.groups.index(self.following.group)]
+        follow = self.following.held(
+            start, middle, own * evaluate(self.regression.precision, middle)
+        )
+
+        def move(vector: Array) -> tuple[Env, Array]:
+            moved, jacobian = at(vector, start)
+            entries, more = follow(moved)
+            return moved | entries, jacobian + more
+
+        return move
 
     def _by_group(self, vector: Array) -> list[Array]:
         sizes = [group.site.size for group in self.regression.groups]
