@@ -14,7 +14,6 @@ from gibbs_jax.derive.planner import conditional_of
 
 class ExactStep:
     def __init__(self, model: Model, name: str) -> None:
-        self._sites = model.sites
         site = next((site for site in model.sites if site.name == name), None)
         if site is None:
             raise ModelError(f"The model has no latent site {name!r}.")
@@ -22,6 +21,9 @@ class ExactStep:
         if update is None:
             cause = "its full conditional is of no known family."
             raise site.place.error(cause, "The plan says how it is updated instead.")
+        used = frozenset().union(*(term.log.variables for term in update.terms), [site.variable])
+        used = used.union(*(bound.variables for bound in site.bounds))
+        self._sites = [other for other in model.sites if other.variable in used]
         self._site, self._update, self.method = site, update, update.blocks[0].method
 
     def __call__(self, key: Array, state: Mapping[str, Array]) -> dict[str, Array]:
@@ -33,7 +35,9 @@ class ExactStep:
         return self._update.log_density(self._env(state))
 
     def _env(self, state: Mapping[str, Array]) -> Env:
-        values = (
-            (site, jnp.asarray(state[site.name], site.variable.dtype)) for site in self._sites
-        )
-        return {node: x for site, value in values for node, x in site.entries(value).items()}
+        env: Env = {}
+        for site in self._sites:
+            if site.name not in state:
+                raise site.place.error("the state has no value for it.", "Add one to the dict.")
+            env |= site.entries(jnp.asarray(state[site.name], site.variable.dtype))
+        return env

@@ -126,10 +126,11 @@ def trace(function: Callable[..., Any], *args: Any, effects: list[Node] | None =
 
     def on_arrays(*arrays: Any) -> Any:
         rest = iter(arrays)
-        return function(*tree.unflatten(next(rest) if isinstance(x, Node) else x for x in leaves))
+        given = (next(rest) if isinstance(x, Node) else x for x in leaves)
+        return function(*jax.tree.unflatten(tree, given))
 
     closed, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*(node.aval for node in nodes))
-    return jax.tree.structure(shapes).unflatten(_splice(closed, nodes, {}, effects))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _splice(closed, nodes, {}, effects))
 
 
 def call(function: Callable[..., Any], *args: Any) -> Node:
@@ -339,7 +340,7 @@ def _splice(
     def read(atom: Any) -> Node:
         if not isinstance(atom, core.Literal):
             return env[atom]
-        return constant(atom.val) if atom.aval.shape else literal(atom.val, atom.aval)
+        return constant(atom.val) if np.shape(atom.val) else literal(atom.val, atom.aval)
 
     for eqn in jaxpr.eqns:
         sources = [read(atom) for atom in eqn.invars]

@@ -45,6 +45,8 @@ BENT = [
     lambda a, b, z: a @ b,
     lambda a, b, z: a / (1 + b**2),
     lambda a, b, z: jnp.tanh(a),
+    lambda a, b, z: lax.scan(lambda c, k: (c * b + k, None), a, DATA[0])[0],
+    lambda a, b, z: lax.scan(lambda c, k: (c.T * b + k, None), a, DATA[0])[0],
     lambda a, b, z: jnp.maximum(a, b),
     lambda a, b, z: jnp.where(a > 0, a, b),
     lambda a, b, z: a[(b[0] > 0).astype(int)],

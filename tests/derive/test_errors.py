@@ -100,6 +100,8 @@ ERRORS = {
     "infinite beside a gap": (observed(line, np.array([0, np.nan, np.inf, 2])), "2 is inf"),
     "1-based categories": (observed(lambda b, x: dist.Categorical(logits=b), ONE_BASED), "from 0"),
     "negative sd": (observed(lambda b, x: dist.Normal(b[0], x - 1)), "scale.*above 0"),
+    "unnormalised": (observed(lambda b, x: dist.Categorical(b), ONE_BASED - 1), "add up to 1"),
+    "no covariance": (observed(lambda b, x: dist.MultivariateNormal(b[0], -np.eye(4))), "definite"),
     "1-based index": (observed(indexed, x=ONE_BASED), r"index 3 \(element 2.*length 3.*from 0"),
     "1-based JAX index": (observed(indexed, x=jnp.array(ONE_BASED)), "index 3.*from 0"),
     "1-based take": (observed(lambda b, x: dist.Poisson(jnp.take(b, x)), x=ONE_BASED), "index 3"),

@@ -11,6 +11,7 @@ from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 
 import gibbs_jax as gj
+from gibbs_jax.derive import planner
 from gibbs_jax.derive.model import log_density
 
 X = np.array([0.5, 1.0, 2.0, 1.5])
@@ -108,6 +109,22 @@ def test_missing_label():
         sample("y", dist.Normal(means[z], 1), obs=y)
 
     assert check(model, {"z": GAPPY, "y": X})["z_missing"].method == "enumeration"
+
+
+@pytest.mark.parametrize("z", [[0, np.nan, 1, np.nan], [0, 1, np.nan, np.nan]])
+@pytest.mark.parametrize("memory", [0, 1])
+def test_integrating_out_missing_labels_keeps_the_labelled_rows(z, memory):
+    def model(z):
+        means = sample("means", dist.Normal().expand([2]))
+
+        def step(before, row):
+            now = sample("z", dist.Bernoulli(0.3 + 0.4 * before if memory else 0.3), obs=row[0])
+            sample("y", dist.Normal(means[now], 1), obs=row[1])
+            return now, None
+
+        scan(step, 0, (z, X))
+
+    assert check(model, {"z": z})["z_missing"].exact
 
 
 def test_partly_observed_markov_chain():
@@ -223,6 +240,16 @@ def test_loop_that_skips_gaps_itself():
         sample("next", dist.Normal(jax.lax.scan(smooth, 0.0, y)[0], 1), obs=1.0)
 
     Oracle(model, {"y": GAPPY}).check_terms()
+
+
+def test_padding_of_a_gamma_site_gets_a_proper_law():
+    def model():
+        with plate("rows", 4), handlers.mask(mask=SEEN):
+            sample("y", dist.Poisson(sample("rate", dist.Gamma(2, 2))), obs=FILLED)
+
+    (update,) = planner.plan(Oracle(model).model, (), (), True).sweep
+    shape, rate = as_numpy(lambda: update.parameters({})[:2])()
+    assert shape.tolist() == [3, 1, 5, 2] and rate.tolist() == [3, 1, 3, 3]
 
 
 def test_masked_zero_sd_spoils_no_conditional():

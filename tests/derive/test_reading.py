@@ -201,6 +201,25 @@ def test_numpy_on_the_data_and_a_label_as_their_index():
     assert check(model, data, reference=(with_jax, {}))["z"].exact
 
 
+def test_table_columns():
+    def model(x, y):
+        sample("y", dist.Normal(sample("slope", dist.Normal()) * x.values + x, 1), obs=y.to_numpy())
+
+    table = pytest.importorskip("pandas").DataFrame({"x": COUNTS, "y": Y})
+    assert check(model, dict(table))["slope"].exact
+
+
+def test_masked_padding_may_hold_any_index():
+    def model(group, seen):
+        effects = sample("effects", dist.Normal().expand([3]))
+        sds = sample("sds", dist.Uniform(0, 5).expand([3]))
+        sample("y", dist.Normal(effects[group], sds[group]).mask(seen), obs=Y)
+
+    assert check(model, {"group": COUNTS, "seen": COUNTS < 3})["effects"].exact
+    with pytest.raises(ValueError, match="index 3"):
+        gj.derive(model, {"group": COUNTS, "seen": COUNTS != 2})
+
+
 def test_dict_of_data_keeps_its_order():
     def model(columns):
         slopes = sample("slopes", dist.Normal().expand([2]))

@@ -1,4 +1,4 @@
-"""Models written with `scan` are read as NumPyro reads them, and lose their loops where they can."""
+"""Models written with `scan` are read as NumPyro reads them, without loops where possible."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -131,6 +131,18 @@ def test_scan(model, site, method, loops):
     assert block.method.startswith(method)
     nodes = graph.ancestors([term.log for term in oracle.model.terms])
     assert any(node.op == "scan" for node in nodes) == loops
+
+
+def test_loop_that_fills_an_array_keeps_no_history():
+    def model():
+        x = sample("x", dist.Normal())
+        means = lax.fori_loop(1, 40, lambda t, m: m.at[t].set(x * m[t - 1]), jnp.ones(40))
+        sample("y", dist.Normal(means, 1), obs=np.tile(Y, 10))
+
+    oracle = Oracle(model)
+    oracle.check_terms()
+    nodes = graph.ancestors([term.log for term in oracle.model.terms])
+    assert max(node.size for node in nodes if node.op != "scan") == 40
 
 
 @pytest.mark.parametrize("y", [Y, np.array([0.3, np.nan, 0.8, 2.0])])

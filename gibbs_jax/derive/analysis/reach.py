@@ -21,7 +21,7 @@ from gibbs_jax.derive.analysis.operations import (
     steering,
 )
 from gibbs_jax.engine.folding import fold
-from gibbs_jax.engine.graph import Node, ancestors, call, constant, trace, with_inputs
+from gibbs_jax.engine.graph import Node, ancestors, call, constant, scan_body, trace, with_inputs
 
 Reach = list[Node] | None
 MAX_SLOTS = 16
@@ -95,9 +95,26 @@ def _rule(node: Node, found: dict[Node, list[Node]]) -> Reach:
         return _mixed(node, found, [params["axis"]])
     if op in _MATRIX_OPS:
         return _mixed(node, found, [-2, -1])
+    if op == "scan" and _is_elementwise_loop(node):
+        shape = node.aval[0].shape
+        return _merged([broadcast(slot, shape) for x in node.inputs for slot in found[x]])
+    if op == "item" and node.inputs[0].op == "scan":
+        return found[node.inputs[0]]
     if op == "dynamic_slice":
         return _mixed(node, found, None, *[None] * node.ndim)
     return None
+
+
+def _is_elementwise_loop(node: Node) -> bool:
+    """Whether a scan only iterates a formula on each element, as some special functions do."""
+    (_, carry, slices), (after, ys) = scan_body(node)
+    if ys or len({x.shape for x in carry}) != 1 or any(x.shape for x in slices):
+        return False
+    count = len(node.inputs) - len(slices)
+    arguments, series = node.inputs[:count], node.inputs[count:]
+    aligned = all(x.shape in ((), carry[0].shape) for x in arguments)
+    steps = (x for x in ancestors(after) if any(source.shape for source in x.inputs))
+    return aligned and all(x.known for x in series) and all(x.op in ELEMENTWISE for x in steps)
 
 
 def _known(ids: np.ndarray) -> Node:

@@ -65,7 +65,10 @@ def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
             return array if array.dtype.kind in "biuf" else [copied(item) for item in value]
         if type(value) is dict:
             return {name: copied(item) for name, item in value.items()}
-        return _with_nulls_as_nan(np.array(value)) if hasattr(value, "__array__") else value
+        if not hasattr(value, "__array__"):
+            return value
+        array = _with_nulls_as_nan(np.array(value))
+        return array.view(Column) if hasattr(value, "to_numpy") else array
 
     return {name: copied(value) for name, value in data.items()}
 
@@ -106,6 +109,17 @@ class Indexable(np.ndarray):
         return array.view(Indexable) if array.ndim else np.asarray(array)[()]
 
 
+class Column(Indexable):
+    """A table's column as an array, for models that unwrap it themselves."""
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.asarray(self)
+
+    def to_numpy(self, dtype: Any = None) -> np.ndarray:
+        return np.asarray(self, dtype)
+
+
 def indexable(data: Mapping[str, Any]) -> dict[str, Any]:
     return each_array(lambda x: x.view(Indexable) if type(x) is np.ndarray else x, dict(data))
 
@@ -122,7 +136,7 @@ def in_working_precision(data: Mapping[str, Any]) -> dict[str, Any]:
         gaps = np.isnan(np.asarray(value))
         if value.dtype == real and not gaps.any():
             return value
-        array = np.array(value, real)
+        array = np.array(value, real, subok=True)
         array.view(f"u{real.itemsize}")[gaps] = _RAW_NAN[real.itemsize]
         with jax.core.eval_context():
             return jax.device_put(array) if isinstance(value, jax.Array) else array

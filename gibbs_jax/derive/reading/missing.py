@@ -60,7 +60,9 @@ class Gaps:
 def find_gaps(statement: Statement, recorder: Recorder) -> Gaps | None:
     if not statement.observed or not statement.given.known:
         return None
-    given = _before_rounding(statement.given) or statement.given
+    given = statement.given
+    if statement.kind == "integer":
+        given = _before_rounding(given) or given
     if given.dtype.kind != "f":
         return None
     data = fold(given)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gibbs_jax.derive.analysis.reach import are_affected
 from gibbs_jax.derive.errors import ModelError, Place, first_element
 from gibbs_jax.derive.model import Role, Site, Term
+from gibbs_jax.derive.reading.validation import trial_point
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
@@ -41,7 +41,9 @@ def stand_ins(
         # A loop may look for the NaNs itself, and a formula may make them in a branch not taken.
         if affected is None or (affected and not any(_is_given(x, flags[x]) for x in own)):
             needed.update(own)
-            affected = not graph.is_concrete(output) or np.isnan(_at_trial(output, sites)).any()
+            affected = not graph.is_concrete(output) or bool(
+                np.isnan(_at_trial(output, sites)).any()
+            )
         if affected:
             raise _error(place, fold(own[0]), flags[own[0]])
     clean = {node: np.where(flagged, 1, fold(node)) for node, flagged in flags.items()}
@@ -97,13 +99,7 @@ def _check_residuals(terms: Sequence[Term], sites: Sequence[Site]) -> None:
 
 
 def _at_trial(node: Node | None, sites: Sequence[Site]) -> np.ndarray:
-    def trial(site: Site) -> np.ndarray:
-        if site.constraint is None:
-            return np.full(site.shape, 0.5, site.variable.dtype)
-        with jax.core.eval_context():
-            return np.asarray(site.constraint.feasible_like(jnp.zeros(site.shape)))
-
-    return fold(node, {site.variable: trial(site) for site in sites})
+    return fold(node, trial_point(sites))
 
 
 def _error(place: Place, data: np.ndarray, flagged: np.ndarray) -> ModelError:

@@ -15,7 +15,7 @@ from gibbs_jax.derive.analysis import algebra
 from gibbs_jax.derive.analysis.signs import Sign, declare, sign
 from gibbs_jax.derive.errors import ModelError, Place
 from gibbs_jax.derive.model import Factor, Model, Role, Site, Term, substituted
-from gibbs_jax.derive.reading import nonfinite, validation
+from gibbs_jax.derive.reading import indices, nonfinite, validation
 from gibbs_jax.derive.reading.arguments import describe, in_working_precision
 from gibbs_jax.derive.reading.families import FAMILIES
 from gibbs_jax.derive.reading.missing import Gaps, find_gaps
@@ -85,11 +85,16 @@ class _Reader:
             for name, statement in self.statements.items()
             if name in self.variables
         }
-        checks = self._validate(list(sites.values()))
+        checks: validation.Pending = []
+        for name, statement in self.statements.items():
+            validation.check_values(statement, self.gaps.get(name), checks)
+            validation.check_normalised(statement, list(sites.values()))
         terms, factors = self._density()
         used = [pair for name in sites if name in self.drawn for pair in self._draw_inputs(name)]
+        outputs = [*(term.log for term in terms), *(node for _, node in used)]
+        indices.check_indices(self._roots(), list(sites.values()), outputs, checks)
         priors = {f.place.name: f.parameters for f in factors if f.place.name not in self.gaps}
-        fields = {
+        fields: dict[str, dict[str, Any]] = {
             name: {"parameters": priors.get(name, {}), "centre": s.centre, "spread": s.spread}
             for name, s in sites.items()
         }
@@ -136,18 +141,15 @@ class _Reader:
         statement = self.statements[name]
         return [(statement.place, self._at_site(name, x)) for x in statement.parameters.values()]
 
-    def _validate(self, sites: list[Site]) -> validation.Pending:
-        checks: validation.Pending = []
-        roots: list[tuple[Place, Any]] = []
-        for name, s in self.statements.items():
-            validation.check_values(s, self.gaps.get(name), checks)
-            uses = [s.parameters, s.given, s.low, s.high, s.mask, s.scale, s.log_prob]
-            roots.append((s.place, uses))
+    def _roots(self) -> list[tuple[Place, Any]]:
+        """Everything that the model computes, by the site to blame for it."""
+        roots: list[tuple[Place, Any]] = [
+            (s.place, [s.parameters, s.given, s.low, s.high, s.mask, s.scale, s.log_prob])
+            for s in self.statements.values()
+        ]
         roots += [(self.recorder.places[name], node) for name, node in self.deterministic.items()]
         in_scans = [s.place for s in self.statements.values() if s.within_scan]
-        roots.append((in_scans[0] if in_scans else roots[-1][0], self.carried))
-        validation.check_indices(roots, sites, checks)
-        return checks
+        return [*roots, (in_scans[0] if in_scans else roots[-1][0], self.carried)]
 
 
 def _childless(
@@ -162,7 +164,7 @@ def _childless(
         later = parents[name] - earlier  # Inside a scan, a site may depend on itself or the next.
         needed |= later | ({variables[name]} if later and name in variables else set())
         earlier |= {variables[name]} if name in variables else set()
-    for name, statement in reversed(statements.items()):
+    for name, statement in reversed([*statements.items()]):
         plain = statement.scale is None and statement.mask is None
         if statement.observed:
             plain = plain and not statement.event_dim and statement.value.shape == statement.shape
@@ -209,7 +211,8 @@ def _site(statement: Statement, variable: Node, gaps: Gaps | None, childless: bo
         place,
         variable,
         kind,  # type: ignore[arg-type]
-        *algebra.tidy((low, high)),
+        low=algebra.tidy(low),
+        high=algebra.tidy(high),
         constraint=statement.constraint,
         family="" if gaps else "Truncated" * statement.truncated + statement.family,
         centre=centre,

@@ -29,7 +29,9 @@ def unroll_scans(nodes: Any, steps: list[Node]) -> Any:
         if loop is None or loop.op != "scan" or not loop.params["length"]:
             return node
         if loop not in outputs:
-            outputs[loop] = _Scan(loop).outputs(steps)
+            scan = _Scan(loop)
+            unrolled = scan.outputs(steps)
+            outputs[loop] = graph.results(loop) if scan.only_fills_arrays else unrolled
         return outputs[loop][node.params["index"]]
 
     return graph.replace(nodes, {}, rule)
@@ -44,6 +46,11 @@ class _Scan:
         self.fixed = {x: given[x] for x in fixed}
         self.series = {x: given[x] for x in slices}  # Body values over all steps, as far as known.
         self.update = dict(zip(self.carry, self.next, strict=True))
+
+    @property
+    def only_fills_arrays(self) -> bool:
+        """As a `fori_loop` does. Keeping its carry at every step would take quadratic memory."""
+        return not self.ys and sum(x.size for x in self.carry) >= max(self.length, 16)
 
     def outputs(self, steps: list[Node]) -> list[Node]:
         pending = list(self.carry)

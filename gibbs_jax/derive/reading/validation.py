@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from gibbs_jax.derive.analysis.operations import moved, steering
-from gibbs_jax.derive.errors import Place, first_element
+from gibbs_jax.derive.analysis.signs import Sign, sign
+from gibbs_jax.derive.errors import first_element
 from gibbs_jax.derive.model import Site
 from gibbs_jax.derive.reading.missing import Gaps
 from gibbs_jax.derive.reading.statement import Statement, unless_masked
@@ -19,7 +19,7 @@ from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 
 Pending = list[tuple[Node, str]]
-_INDEX_REMEDY = "Indices count from 0: subtract 1 from indices made in R or JAGS."
+INDEX_REMEDY = "Indices count from 0: subtract 1 from indices made in R or JAGS."
 _WORDS = {
     "Boolean": "0 or 1",
     "GreaterThanEq": "0 or more",
@@ -47,6 +47,15 @@ def check_values(statement: Statement, gaps: Gaps | None, later: Pending) -> Non
                 f"but {element} is not.",
                 "Correct the prior or the data that it is made from.",
             )
+    factor = statement.parameters.get("scale_tril")
+    if (
+        factor is not None
+        and factor.known
+        and statement.mask is None
+        and np.isnan(fold(factor)).any()
+    ):
+        cause = f"the matrix of {family} is not positive definite."
+        raise place.error(cause, "Correct the prior or the data that it is made from.")
     low, high = statement.low, statement.high
     fixed = low is not None and high is not None and low.known and high.known
     plain = statement.kind == "real" and statement.mask is None
@@ -74,7 +83,7 @@ def _check_support(statement: Statement, family: str, gaps: Gaps | None, later: 
     if statement.kind not in ("real", "integer"):
         remedy = "Correct the value."
     elif family in ("Categorical", "OrderedLogistic"):
-        remedy = _INDEX_REMEDY
+        remedy = INDEX_REMEDY
     raise statement.place.error(
         f"{element} is {value}, but {family} values must be {words}.", remedy
     )
@@ -106,64 +115,36 @@ def _support_words(statement: Statement, bad: np.ndarray, index: tuple[int, ...]
     return " and ".join(["whole"] * (statement.kind == "integer") + limits)
 
 
-def check_indices(
-    roots: Sequence[tuple[Place, Any]], sites: Sequence[Site], later: Pending
-) -> None:
-    """JAX clamps an index that is out of range, which would quietly change the model."""
-    extremes = [
-        {
-            site.variable: np.broadcast_to(fold(bound), site.shape).astype(site.variable.dtype)
-            for site in sites
-            if site.kind == "integer" and (bound := getattr(site, side)) and bound.known
-        }
-        for side in ("low", "high")
-    ]
-    seen: set[Node] = set()
-    for place, nodes in roots:
-        new = [node for node in graph.ancestors(nodes, stop=seen) if node not in seen]
-        seen.update(new)
-        for index, length, last in (found for node in new for found in _indices(node)):
-            if not graph.is_concrete(index):
-                if not index.variables:
-                    valid = graph.trace(lambda i, n=last: jnp.all((i >= 0) & (i <= n)), index)
-                    later.append((valid, f"{place}: an index is out of range. {_INDEX_REMEDY}"))
-                continue
-            for env in extremes if index.variables else [{}]:
-                if index.variables <= env.keys():
-                    _check_range(fold(index, env), length, last, place)
+def check_normalised(statement: Statement, sites: Sequence[Site]) -> None:
+    """JAGS normalises the weights of categories. NumPyro takes them for probabilities."""
+    probs = statement.parameters.get("probs")
+    if probs is None or not statement.family.startswith(("Categorical", "Multinomial")):
+        return
+    proved = Sign.ROWS_SUM_TO_ONE in sign(probs)
+    if proved or not probs.variables or not graph.is_concrete([probs, statement.mask]):
+        return
+    values, mask = fold([probs, statement.mask], trial_point(sites))
+    totals = values.sum(axis=-1)
+    bad = np.isfinite(totals) & (np.abs(totals - 1) > 1e-3)
+    if np.any(bad if mask is None else bad & mask):
+        raise statement.place.error(
+            f"its probabilities must add up to 1, but can add up to {totals[bad][0]:.4g}.",
+            "Divide them by their sum along the last axis, or pass their logs as logits.",
+        )
 
 
-def _check_range(index: np.ndarray, length: int, last: int, place: Place) -> None:
-    bad = (index < 0) | (index > last)
-    if bad.any():
-        at, element = first_element(bad)
-        value = index[at] - length if index[at] < 0 else index[at]  # JAX has wrapped it once.
-        where = f" ({element} of the indices)" if at else ""
-        cause = f"index {value}{where} is out of range for an array of length {length}."
-        raise place.error(cause, _INDEX_REMEDY)
+def trial_point(sites: Sequence[Site]) -> dict[Node, np.ndarray]:
+    """Some value of each site, without symmetries, and within its bounds where those are fixed."""
+    rng = np.random.default_rng(0)
 
+    def trial(site: Site) -> np.ndarray:
+        x = rng.uniform(0.3, 0.7, site.shape)
+        if site.constraint is not None:
+            with jax.core.eval_context():
+                return site.constraint.feasible_like(jnp.asarray(x))
+        if site.kind == "simplex":
+            return x / x.sum(axis=-1, keepdims=True)
+        low, high = (fold(b) if b and b.known else None for b in (site.low, site.high))
+        return np.clip(x, -np.inf if low is None else low, high)
 
-def _indices(node: Node) -> list[tuple[Node, int, int]]:
-    """Each index of an operation, with the length of its axis and its largest valid value."""
-    if node.op in ("dynamic_slice", "dynamic_update_slice"):
-        window = node.shape if node.op == "dynamic_slice" else node.inputs[1].shape
-        triples = zip(steering(node), node.inputs[0].shape, window, strict=True)
-        return [(index, length, length - size) for index, length, size in triples]
-    gathers = node.op == "gather" and moved(node) and not _clips_on_purpose(node)
-    if not gathers and not node.op.startswith("scatter"):
-        return []
-    dims, shape = node.params["dimension_numbers"], node.inputs[0].shape
-    axes = dims.start_index_map if gathers else dims.scatter_dims_to_operand_dims
-    sizes = node.params["slice_sizes"] if gathers else [1] * len(shape)
-    columns = [graph.call(_column, node.inputs[1], k) for k in range(len(axes))]
-    return [(at, shape[a], shape[a] - sizes[a]) for at, a in zip(columns, axes, strict=True)]
-
-
-def _clips_on_purpose(gather: Node) -> bool:
-    """A mapped `dynamic_slice` clips too, but unlike indexing it drops no axis."""
-    drops_axis = bool(gather.params["dimension_numbers"].collapsed_slice_dims)
-    return gather.params["mode"].name == "CLIP" and drops_axis
-
-
-def _column(array: Array, k: int) -> Array:
-    return array[..., k]
+    return {site.variable: np.asarray(trial(site), site.variable.dtype) for site in sites}

@@ -139,7 +139,11 @@ class Gamma(Conjugate):
         """The shape and rate of `x**k`, and k."""
         of_log, of_power = self.natural(env)
         k = self.exponent.value(env)
-        return (of_log + 1) / k, -of_power, k
+        shape, rate = (of_log + 1) / k, -of_power
+        if self.site.weighted and not self.truncated:
+            padding = (of_log == 0) & (of_power == 0)  # Masked everywhere, so any law will do.
+            shape, rate = jnp.where(padding, 1, shape), jnp.where(padding, 1, rate)
+        return shape, rate, k
 
     def draw(self, key: Array, env: Env) -> Env:
         shape, rate, k = self.parameters(env)
