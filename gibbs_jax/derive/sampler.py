@@ -16,6 +16,7 @@ from gibbs_jax.derive.plan import Plan
 from gibbs_jax.derive.programs import Programs
 from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
 from gibbs_jax.derive.reading.reader import read_model
+from gibbs_jax.derive.reuse import reused
 from gibbs_jax.derive.sweep import State, Sweep
 from gibbs_jax.engine.sampler import Sampler, Values
 from gibbs_jax.engine.step import Step
@@ -45,6 +46,17 @@ def derive(
     data = {} if data is None else data
     check_arguments(model, data)
     request = _Request(model, snapshot(data), dict(steps or {}), dict(init or {}), textbook)
+    return DerivedSampler(request)
+
+
+def derive_or_reuse(model: Callable[..., Any], data: Mapping[str, Any] | None) -> DerivedSampler:
+    """`derive` with its defaults. It plans and traces nothing for a model that it has just seen."""
+    data = {} if data is None else data
+    check_arguments(model, data)
+    request = _Request(model, snapshot(data), {}, {}, textbook=False)
+    read = read_model(model, request.data, ())
+    programs = reused(read, lambda: Programs(Sweep(read, {}, {}, textbook=False)))
+    request.derived[jnp.result_type(float)] = programs
     return DerivedSampler(request)
 
 

@@ -128,9 +128,9 @@ def _as_sampler(model: Any, data: Mapping[str, Any] | None, init: Any) -> Sample
         raise TypeError(f"sample needs a NumPyro model or a Sampler, not a {type(model).__name__}.")
     if isinstance(model, Sweep):
         raise TypeError("A sweep needs a start too: pass Sampler(init, sweep) to `sample`.")
-    from gibbs_jax.derive import derive
+    from gibbs_jax.derive.sampler import derive, derive_or_reuse
 
-    return derive(model, data, init=init)
+    return derive_or_reuse(model, data) if init is None else derive(model, data, init=init)
 
 
 def _names(keep: Sequence[str] | str | None) -> tuple[str, ...] | None:

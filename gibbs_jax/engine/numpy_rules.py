@@ -137,7 +137,7 @@ def _sort(*arrays: Any, dimension: int, num_keys: int, **_: Any) -> Any:
 def _top_k(x: Any, *, k: int, axis: int = -1, **_: Any) -> Any:
     if x.dtype.kind != "f" or np.isnan(x).any():
         return NotImplemented
-    order = np.argsort(-x, axis, kind="stable").take(range(k), axis)
+    order = np.lexsort((np.signbit(x), -x), axis).take(range(k), axis)
     return [np.take_along_axis(x, order, axis), order]
 
 
