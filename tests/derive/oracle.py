@@ -71,7 +71,8 @@ class Oracle:
         self.points = [self._valid_point() for _ in range(3)]
 
     def reference(self, point):
-        return self._total(self._named(point))
+        log = self._total(self._named(point))
+        return np.where(log < -1e30, -np.inf, log)  # NumPyro clamps the log of probability 0.
 
     def check_terms(self):
         """The terms add up to NumPyro's density, and the sites' bounds are its supports."""
