@@ -165,7 +165,17 @@ def _predictors(terms: Sequence[Term], sites: Sequence[Site]) -> list[Node] | No
     nodes = graph.ancestors(logs)
     found = dict(zip(nodes, degrees(nodes, [site.variable for site in sites]), strict=True))
     ends = [*logs, *(x for node in nodes if found[node].order > 1 for x in node.inputs)]
-    affine = [node for node in dict.fromkeys(ends) if found[node].order == 1]
+
+    def unscaled(node: Node) -> Node:
+        """What does not change has no multiple that does, so a weight need not be known."""
+        while node.op in ("mul", "neg", "select_n"):
+            varying = [x for x in node.inputs if found[x].order]
+            if len(varying) > 1:
+                break
+            node = varying[0]
+        return node
+
+    affine = list(dict.fromkeys(unscaled(node) for node in ends if found[node].order == 1))
     fixed = not any(found[x].coefficients or isinstance(x.aval, tuple) for x in affine)
     return affine if fixed else None
 
