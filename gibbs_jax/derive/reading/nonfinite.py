@@ -41,9 +41,7 @@ def stand_ins(
         # A loop may look for the NaNs itself, and a formula may make them in a branch not taken.
         if affected is None or (affected and not any(_is_given(x, flags[x]) for x in own)):
             needed.update(own)
-            affected = not graph.is_concrete(output) or bool(
-                np.isnan(_at_trial(output, sites)).any()
-            )
+            affected = not graph.is_concrete(output) or _is_nan_at_trial(output, sites)
         if affected:
             raise _error(place, fold(own[0]), flags[own[0]])
     clean = {node: np.where(flagged, 1, fold(node)) for node, flagged in flags.items()}
@@ -94,12 +92,16 @@ def _check_residuals(terms: Sequence[Term], sites: Sequence[Site]) -> None:
     infinite = {node for node in data if np.isinf(fold(node)).any()}
     for term in terms if infinite else ():
         own = [node for node in _data_of(term.residual) if node in infinite]
-        if own and graph.is_concrete(term.log) and np.isinf(_at_trial(term.residual, sites)).any():
+        if (
+            own
+            and graph.is_concrete(term.log)
+            and np.isinf(fold(term.residual, trial_point(sites))).any()
+        ):
             raise _error(term.place, fold(own[0]), np.isinf(fold(own[0])))
 
 
-def _at_trial(node: Node | None, sites: Sequence[Site]) -> np.ndarray:
-    return fold(node, trial_point(sites))
+def _is_nan_at_trial(node: Node, sites: Sequence[Site]) -> bool:
+    return bool(np.isnan(fold(node, trial_point(sites))).any())
 
 
 def _error(place: Place, data: np.ndarray, flagged: np.ndarray) -> ModelError:

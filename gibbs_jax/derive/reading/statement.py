@@ -227,7 +227,8 @@ def _forward(key: jax.Array, fn: Any, inner: Any, shape: tuple, low: Any, high: 
     family = _family(inner)
     if any(not type(part).__module__.startswith("numpyro.") for part in _parts(fn)):
         return None  # The user's density need not be normalised, or match an inherited `sample`.
-    low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
+    low = -jnp.inf if low is None else low
+    high = jnp.inf if high is None else high
     if family == "Normal" and fn is inner:
         return fn.loc + fn.scale * random.normal(key, shape)
     if family == "Normal":
