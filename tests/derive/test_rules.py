@@ -1,0 +1,50 @@
+"""Each planner rule is chosen where it should be, and leaves the joint distribution unchanged."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from derive.rule_models import RULES
+
+import gibbs_jax as gj
+from gibbs_jax.derive.updates import augmentation, interweaving
+
+SETTINGS = {"num_replicates": 2000, "num_sweeps": 4, "num_warmup": 8}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_plan_holds_for_concrete_and_traced_data(name):
+    model, data, methods = RULES[name]
+    sampler, plans = gj.derive(model, data), []
+    jax.eval_shape(lambda y: plans.append(sampler.with_data({"y": y}).plan), data["y"])
+    for plan in (sampler.plan, *plans):
+        for site, method in methods.items():
+            assert method in plan.methods(site), plan
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RULES)
+def test_joint_distribution(name):
+    model, data, methods = RULES[name]
+    # Every replicate fits a proposal of its own, which costs as much as hundreds of sweeps.
+    fewer = {"num_replicates": 400} if "fitted proposal" in methods.values() else {}
+    report = gj.check_joint(0, model, data, **SETTINGS | fewer)
+    assert report.passed, report
+
+
+@pytest.mark.slow
+def test_interweaving_with_a_stray_jacobian_is_caught(monkeypatch):
+    right = interweaving.one_by_one
+
+    def wrong(key, density, x, width):
+        return right(key, lambda v: density(v) + jnp.sum(v), x, width)
+
+    monkeypatch.setattr(interweaving, "one_by_one", wrong)
+    assert gj.check_joint(0, *RULES["nested"][:2], **SETTINGS).verdict == "failed"
+
+
+@pytest.mark.slow
+def test_a_wrong_auxiliary_is_caught(monkeypatch):
+    scheme = augmentation.SCALE_MIXTURES["log1p"]
+    wrong = scheme._replace(draw=lambda *args: 1.3 * scheme.draw(*args))
+    monkeypatch.setitem(augmentation.SCALE_MIXTURES, "log1p", wrong)
+    assert gj.check_joint(0, *RULES["robust_mixed"][:2], **SETTINGS).verdict == "failed"
