@@ -29,6 +29,6 @@ def interpreted(inputs: tuple, outputs: Any) -> Callable[..., Any] | None:
         arrays = map(held, variables, jax.tree.leaves(arguments))
         with np.errstate(all="ignore"):
             values = routine(Counter(), *arrays)
-        return tree.unflatten(jax.device_put(list(map(declared, results, values))))
+        return jax.tree.unflatten(tree, jax.device_put(list(map(declared, results, values))))
 
     return run

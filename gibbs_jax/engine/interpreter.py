@@ -25,6 +25,7 @@ Spent = Counter[Node]  # The seconds that each loop has been interpreted for.
 _OPERATION, _ELEMENT, _UNKNOWN = 2e-6, 1e-9, 1e-3
 _COMPILE_PROGRAM, _COMPILE_OPERATION = 0.1, 3e-3
 _TYPICAL_TURNS = 3  # of a while loop
+_THREADED = 2**18  # elements, from which an array is worth sharing among the cores
 _VIEWS = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", "item"})
 _bodies, _executables = Recent(256), Recent(32)
 
@@ -185,7 +186,9 @@ def _compiled(node: Node, arrays: Sequence[Any]) -> list[Any]:
 
     def build() -> Any:
         lowered = jax.jit(partial(graph.bind, node)).lower(inputs)
-        return lowered.compile(options(default_platform(), one_thread=True))
+        return lowered.compile(
+            options(default_platform(), graph.largest_inner_size(node) < _THREADED)
+        )
 
     types = tuple((source.shape, source.dtype) for source in node.inputs)
     setting = jax.config.jax_default_device, jax.config.jax_enable_x64

@@ -105,3 +105,22 @@ def test_the_metric_follows_a_conditional_whose_mean_keeps_moving(kernel, size, 
     z = np.asarray(draws)[None] @ whitener.T - wandering[-1]
     assert_moments(z, 0, 1)
     assert_mean(np.mean(z**2, axis=-1), 1)
+
+
+@both_kernels
+def test_a_traced_flag_tunes_or_freezes(kernel):
+    x, scales = jnp.zeros(12), np.geomspace(0.01, 10, 12)
+
+    @jax.jit
+    def after(memory, tune):
+        def log_density(x):
+            return -jnp.sum((x / scales) ** 2) / 2
+
+        return sweeps(kernel, jax.random.key(0), log_density, x, memory, 200, tune)[0][1]
+
+    first = kernel.start(x)
+    frozen, tuned = after(first, False), after(first, True)
+    assert (frozen["updates"], tuned["updates"]) == (200, 0)
+    for name in first.keys() - {"updates", "acceptance", "divergences"}:
+        np.testing.assert_array_equal(frozen[name], first[name])
+    np.testing.assert_allclose(np.linalg.norm(tuned["scale"], axis=1), scales, rtol=0.2)
