@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise, float_dtype, result_shape
-from gibbs_jax.random._fusion import in_lanes, stored
 from gibbs_jax.random._quantile import upper_quantile
 from gibbs_jax.random._threefry import Source, source_of
+from gibbs_jax.random.lanes import in_lanes, stored
 
 Words = tuple[Array, Array]
 

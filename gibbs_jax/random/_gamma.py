@@ -17,9 +17,9 @@ from gibbs_jax.random._arguments import (
     result_shape,
 )
 from gibbs_jax.random._elementary import Words, to_normal, to_uniform
-from gibbs_jax.random._fusion import stored
 from gibbs_jax.random._rejection import REJECTED, rejection_sample
 from gibbs_jax.random._threefry import Source, source_of
+from gibbs_jax.random.lanes import stored
 
 
 def gamma(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gibbs_jax.random._fusion import stored
+from gibbs_jax.random.lanes import stored
 
 # The published coefficients of each range's numerator and denominator, highest power first.
 # fmt: off

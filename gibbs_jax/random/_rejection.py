@@ -16,8 +16,8 @@ from jax import Array, lax
 
 from gibbs_jax.random._arguments import Shape
 from gibbs_jax.random._elementary import Words
-from gibbs_jax.random._fusion import in_lanes
 from gibbs_jax.random._threefry import Source
+from gibbs_jax.random.lanes import in_lanes
 
 Parameters = TypeVar("Parameters")
 Attempt = Callable[[Words, Words, Parameters], Array]

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gibbs_jax.random.lanes import in_lanes
+
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     """log(1 + exp(x))."""
-    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return in_lanes(lambda x, _: jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))), x, x.shape)
 
 
 softplus.defjvps(lambda tangent, _, x: tangent * lax.logistic(x))

@@ -18,8 +18,8 @@ HALF_CAUCHY, FILTER = "half-Cauchy scale mixture", "forward filtering, backward 
 PLANS = {
     "arK": {"alpha": ROTATED, "beta": ROTATED, "sigma": HALF_CAUCHY},
     "birats": {"beta": SPARSE, "mu_beta": SPARSE, "Omega": "conjugate Wishart", "tau_c": GAMMA},
-    "dyes": {"mu": "Gaussian block", "tau_within": GAMMA, "tau_between": GAMMA},
-    "eight_schools": {"eta": "Gaussian block", "tau": "interweaving"},
+    "dyes": {"mu": SPARSE, "tau_within": GAMMA, "tau_between": GAMMA},
+    "eight_schools": {"eta": SPARSE, "tau": "interweaving"},
     "epil": {"tau_b": GAMMA, "tau_b1": GAMMA, "b": SLICE, "alpha0": "joint shift"},
     "eyes": {"T_latent": "enumeration", "P": "conjugate Dirichlet", "tau": GAMMA},
     "garch11": {"beta1": FITTED},

@@ -36,17 +36,25 @@ def find(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update] | None:
     if coupling is not None and coupling.independent:
         return [Coloured(form, np.zeros(form.size, int))]
     if not any(site.bounds for site in sites):
-        if updates := _structured(form):
+        if updates := _structured(form, is_small=False):
             return updates
     elif form.size <= MAX_BORDER:
         return [Boxed(form)]
     if (coupling is not None and form.size > MAX_SPARSE_AS_DENSE) or any(s.bounds for s in sites):
         return None if coupling is None else [Coloured(form, coupling.colours())]
-    return [dense(form)] if form.size <= MAX_DENSE else None
+    if form.size > MAX_DENSE:
+        return None
+    whole = dense(form)
+    if form.size > gaussian.SMALL and not (isinstance(whole, Rotated) and whole.diagonal):
+        # Even a few group effects are quicker to draw by their structure than by LAPACK.
+        return _structured(form, is_small=True) or [whole]
+    return [whole]
 
 
-def _structured(form: Quadratic) -> list[Update] | None:
-    large = [s for s in form.sites if s.size > SMALL_SITE and form.coupling([s]) is not None]
+def _structured(form: Quadratic, is_small: bool) -> list[Update] | None:
+    """A small block has a dense draw to fall back on, so only tiny clusters are worth having."""
+    small = gaussian.SMALL if is_small else SMALL_SITE
+    large = [s for s in form.sites if s.size > small and form.coupling([s]) is not None]
     large.sort(key=lambda site: -site.size)
 
     def bordered(inner: Sequence[Site], border: Sequence[Site]) -> Update | None:
@@ -54,9 +62,9 @@ def _structured(form: Quadratic) -> list[Update] | None:
         coupling = whole and whole.coupling(inner)
         if whole is None or coupling is None:
             return None
-        if (clusters := coupling.clusters(MAX_CLUSTER)) is not None:
+        if (clusters := coupling.clusters(small if is_small else MAX_CLUSTER)) is not None:
             return Clustered(whole, clusters)
-        band = coupling.band(MAX_BANDWIDTH)
+        band = None if is_small else coupling.band(MAX_BANDWIDTH)
         return None if band is None else Chained(whole, *band)
 
     for count in range(len(large), 0, -1):
@@ -65,7 +73,7 @@ def _structured(form: Quadratic) -> list[Update] | None:
         limit = MAX_BORDER if count < len(large) else max(MAX_BORDER, min(form.size // 4, 500))
         if sum(site.size for site in border) <= limit and (update := bordered(inner, border)):
             return [update]
-    if len(large) < 2:
+    if len(large) < 2 or is_small:
         return None
     # Crossed factors: drawing the intercept with each keeps the mixing from slowing as they grow.
     shared = [site for site in form.sites if site not in large]
