@@ -14,7 +14,7 @@ from jax import Array, lax
 from gibbs_jax import random
 from gibbs_jax.derive.analysis.coupling import Coupling
 from gibbs_jax.derive.analysis.operations import moved, rearranged, steering
-from gibbs_jax.derive.analysis.reach import is_known, reaches, table
+from gibbs_jax.derive.analysis.reach import Reach, is_known, reaches, table
 from gibbs_jax.derive.model import Env, Role, Site, Term, touching
 from gibbs_jax.derive.plan import Block
 from gibbs_jax.derive.updates.schedule import Schedule, add_up
@@ -138,7 +138,10 @@ class Enumeration(Conditional):
     def log_marginal(self, env: Env) -> Array:
         weights = self.weights(env)
         top = lax.stop_gradient(weights.max(axis=0))
-        return jnp.sum(top + jnp.log(jnp.exp(weights - top).sum(axis=0)))
+        total = jnp.sum(top + jnp.log(jnp.exp(weights - top).sum(axis=0)))
+        if self.schedule.one_by_one:
+            return total
+        return total + _unreached(self.terms, self.schedule.reaches, self.sites, self.values, env)
 
 
 class MarkovChains(Conditional):
@@ -172,6 +175,7 @@ class MarkovChains(Conditional):
         values: range,
     ) -> None:
         self.sites, self.terms, self.values, self.paths = sites, terms, values, paths
+        self.reaches = found
         # Each element's place in the flattened paths.
         self.place = np.argsort(paths.ravel(), kind="stable")[np.sum(paths < 0) :]
         self.singles: list[tuple[Node, np.ndarray]] = []
@@ -269,7 +273,24 @@ class MarkovChains(Conditional):
         return jnp.where(real, unary, 0).sum() + jnp.where(real[:, 1:], moves, 0).sum()
 
     def log_marginal(self, env: Env) -> Array:
-        return markov.log_normalizer(self._unary(env), self._pair(env)).sum()
+        total = markov.log_normalizer(self._unary(env), self._pair(env)).sum()
+        return total + _unreached(self.terms, self.reaches, self.sites, self.values, env)
+
+
+def _unreached(
+    terms: Sequence[Term], found: Sequence[Reach], sites: Sequence[Site], values: range, env: Env
+) -> Array:
+    """The sum of the terms' elements that depend on no label, such as rows whose label is known."""
+    total = jnp.zeros(())
+    env = env | {site.variable: jnp.full(site.shape, values.start, int) for site in sites}
+    for term, reach in zip(terms, found, strict=True):
+        if reach is None or any(slot.known and np.all(fold(slot) >= 0) for slot in reach):
+            continue
+        value, slots = evaluate((term.log, reach), env)
+        for slot in slots:
+            value = jnp.where(slot < 0, value, 0)
+        total += jnp.sum(value)
+    return total
 
 
 def _added(values: Array, owners: np.ndarray, shape: tuple[int, ...]) -> Array:
