@@ -213,11 +213,14 @@ def _has_funnel(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
 
 
 def _worth_integrating(update: Conditional, sites: Sequence[Site]) -> bool:
-    if not update.blocks[0].exact:
+    own = {site.variable for site in update.sites}
+    if not update.blocks[0].exact or any(own & b.variables for s in sites for b in s.bounds):
         return False
     if isinstance(update, gaussian.Gaussian):
         return update.is_chain
     if isinstance(update, conjugate.Conjugate):
+        if any(guard.log.variables - own for guard in update.messages.foreign):
+            return False  # The marginal leaves these guards out, and other sites need them.
         site = update.site
         shapes = [node for name, node in site.parameters.items() if "concentration" in name]
         return update.integrable and site.size > 1 and any(node.variables for node in shapes)

@@ -57,7 +57,7 @@ SCALE_MIXTURES = {
     "log1p": Scheme(
         "Student-t scale mixture",
         ("StudentT", "Cauchy"),
-        _per_weight(lambda key, q, c: random.gamma(key, c) / (1 + q)),
+        _per_weight(lambda key, q, c: random.gamma(key, c, q.shape) / (1 + q)),
         lambda q, w: w * q,
     ),
     "abs": Scheme(

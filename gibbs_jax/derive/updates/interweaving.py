@@ -17,7 +17,7 @@ from gibbs_jax.derive.analysis.degree import degrees
 from gibbs_jax.derive.analysis.reach import is_known, is_single, reaches
 from gibbs_jax.derive.coordinates import Coordinates
 from gibbs_jax.derive.errors import Place
-from gibbs_jax.derive.model import Env, Site, Term, log_density, substituted, touching
+from gibbs_jax.derive.model import Env, Role, Site, Term, log_density, substituted, touching
 from gibbs_jax.derive.plan import Block
 from gibbs_jax.derive.updates import gaussian
 from gibbs_jax.derive.updates.quadratic import Quadratic
@@ -43,12 +43,12 @@ def is_effect(site: Site) -> bool:
 class NonCentred(Sliced):
     """Updates a parent with the standardised effects held still.
 
-    Their prior and the Jacobian of standardising cancel, so the prior's terms drop out.
+    Their prior and the Jacobian of standardising cancel, so only the prior's guards remain.
     """
 
     def __init__(self, parent: Site, effect: Site, terms: Sequence[Term]) -> None:
         self.effect, self.shape = effect, (parent.size,)
-        rest = [term for term in terms if term.place != effect.place]
+        rest = [term for term in terms if term.place != effect.place or term.role != Role.DENSITY]
         self.coordinates = Coordinates([parent], rest)
         self.children = [t for t in touching(rest, effect) if t not in self.coordinates.terms]
         loc, scale = effect.parameters["loc"], effect.parameters["scale"]

@@ -1,0 +1,76 @@
+"""Models in which one rule's assumption meets another feature, against exact posteriors."""
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from monte_carlo import assert_mean
+from numpyro import sample
+
+import gibbs_jax as gj
+
+
+def draws_of(model, method, num_samples=4000):
+    """Draws from the default plan, which must use `method`."""
+    sampler = gj.derive(model, {})
+    assert any(method in block.method for block in sampler.plan), sampler.plan
+    key = jax.random.key(0)
+    return gj.sample(key, sampler, num_samples=num_samples, num_chains=2, progress=False).draws
+
+
+def expectation(values, log_weights):
+    weights = np.exp(log_weights - log_weights.max())
+    return np.sum(values * weights) / weights.sum()
+
+
+def test_each_cauchy_element_has_an_auxiliary_of_its_own():
+    def model():
+        b = sample("b", dist.Cauchy(0, 1).expand([2]))
+        sample("y", dist.Normal(b, 3), obs=np.zeros(2))
+
+    size = np.abs(draws_of(model, "Student-t scale mixture")["b"])
+    grid = np.linspace(0.0005, 20, 20_000)
+    mean = expectation(grid, -np.log1p(grid**2) - grid**2 / 18)
+    assert_mean(size, mean)
+    assert_mean((size - mean).prod(axis=-1), 0)
+
+
+def test_interweaving_keeps_a_scale_positive_where_its_prior_does_not():
+    y = np.array([0.3, -0.2, 0.1, 1, -1, 0.5])
+
+    def model():
+        sd = sample("sd", dist.Normal(0.5, 1))
+        u = sample("u", dist.Normal(0, sd).expand([6]))
+        sample("y", dist.Normal(u, 1), obs=y)
+
+    grid = np.linspace(0.0005, 8, 8000)
+    variance = 1 + grid**2
+    log = -((grid - 0.5) ** 2) / 2 - 3 * np.log(variance) - np.sum(y**2) / (2 * variance)
+    sd = draws_of(model, "interweaving")["sd"]
+    assert np.mean(sd) < 1
+    assert_mean(sd, expectation(grid, log))
+
+
+def test_a_label_that_sets_a_bound_is_not_integrated_out():
+    def model():
+        z = sample("z", dist.Bernoulli(0.5))
+        t = sample("t", dist.Uniform(0, 1 + 2.0 * z))
+        sample("y", dist.Poisson(t + 1), obs=np.array([2, 1]))
+
+    grid = np.linspace(0.0005, 2.9995, 3000)
+    prior = (grid < 1) + 1 / 3
+    log = np.log(prior) + 3 * np.log(grid + 1) - 2 * grid
+    draws = draws_of(model, "enumeration")
+    assert_mean(draws["t"], expectation(grid, log))
+    assert_mean(draws["z"], expectation(1 / 3 / prior, log))
+
+
+def test_integrating_out_does_not_admit_a_negative_rate():
+    x, y = np.array([1.0, 1, 0, 0]), np.array([0, 0, 1, 2])
+
+    def model():
+        shape = sample("shape", dist.Uniform(4, 6))
+        slope = sample("slope", dist.Normal(0, 1))
+        frailty = sample("frailty", dist.Gamma(shape, shape).expand([4]))
+        sample("y", dist.Poisson(frailty * (1 + slope * x)), obs=y)
+
+    assert draws_of(model, "fitted proposal", 500)["slope"].min() >= -1
