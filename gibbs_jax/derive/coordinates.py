@@ -14,7 +14,7 @@ from jax import Array, lax
 from numpyro.distributions.transforms import biject_to
 
 from gibbs_jax.derive.analysis.signs import number
-from gibbs_jax.derive.model import Env, Role, Site, Term, touching
+from gibbs_jax.derive.model import Env, Role, Site, Term, touching, with_safe_logs
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, evaluate
 from gibbs_jax.steps.links import softplus
@@ -31,8 +31,8 @@ def free_shape(site: Site) -> tuple[int, ...]:
 def constrain(site: Site, free: Array, env: Env) -> tuple[Env, Array]:
     """The site's entries, and the log Jacobian: by element for the kind "real", else in total."""
     if site.kind == "simplex":
-        logs = jax.nn.log_softmax(jnp.pad(free, [(0, 0)] * (free.ndim - 1) + [(0, 1)]))
-        return site.entries(jnp.exp(logs), logs), logs.sum()
+        log = jax.nn.log_softmax(jnp.pad(free, [(0, 0)] * (free.ndim - 1) + [(0, 1)]))
+        return site.entries(jnp.exp(log), log), log.sum()
     if site.kind == "other":
         transform = biject_to(site.constraint)
         value = transform(free)
@@ -93,7 +93,8 @@ def _may_be_infinite(site: Site) -> bool:
 
 def _partly_bounded(free: Array, low: Array | None, high: Array | None) -> tuple[Array, Array]:
     """The same maps, chosen for each element by which of its bounds are finite."""
-    low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
+    low = jnp.asarray(-jnp.inf) if low is None else low
+    high = jnp.asarray(jnp.inf) if high is None else high
     has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
     both, one = has_low & has_high, has_low ^ has_high
     low, high = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
@@ -117,11 +118,8 @@ class Coordinates:
                 site = replace(site, low=None, high=None)
             self.sites.append(site)
         handled = {site.name for site in sites} - kept
-        self.terms = [
-            term
-            for term in touching(terms, *sites)
-            if term.role != Role.SUPPORT or term.place.name not in handled
-        ]
+        own = with_safe_logs(touching(terms, *sites))
+        self.terms = [t for t in own if t.role != Role.SUPPORT or t.place.name not in handled]
         self.shapes = [free_shape(site) for site in self.sites]
         self.ends = [0, *itertools.accumulate(map(math.prod, self.shapes))]
         self.size = self.ends[-1]

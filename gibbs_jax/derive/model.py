@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gibbs_jax.derive.analysis import algebra
-from gibbs_jax.derive.analysis.signs import Sign, sign
+from gibbs_jax.derive.analysis.signs import Sign, nonnegative, positive, sign
 from gibbs_jax.derive.errors import Place
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
@@ -63,7 +63,7 @@ class Site:
         return algebra.log(self.variable), *([algebra.log1m(self.variable)] if unit else [])
 
     def entries(self, value: Array, *logs: Array) -> Env:
-        """What an environment holds for this site. Given logs are used in place of computed ones."""
+        """What an environment holds for this site. Given logs take the place of computed ones."""
         exact = [*logs, *(f(value) for f in _LOGS[len(logs) : len(self.logs)])]
         return {self.variable: value, **dict(zip(self.logs, exact, strict=False))}
 
@@ -143,6 +143,24 @@ def substituted(terms: Sequence[Term], substitutes: Mapping[Node, Node]) -> list
         term if log is term.log else replace(term, log=log, residual=residual, precision=precision)
         for term, (log, residual, precision) in zip(terms, changed, strict=True)
     ]
+
+
+def with_safe_logs(terms: Sequence[Term]) -> list[Term]:
+    """The same terms, in which a log of zero that has no weight leaves gradients finite."""
+    logs = graph.replace([term.log for term in terms], {}, _safe_log)
+    pairs = zip(terms, logs, strict=True)
+    return [term if log is term.log else replace(term, log=log) for term, log in pairs]
+
+
+def _safe_log(node: Node) -> Node:
+    if node.op not in ("log", "log1p") or not any(x.dtype.kind == "f" for x in node.variables):
+        return node
+    (x,) = node.inputs
+    of_site = (x.inputs[0] if x.op == "neg" else x).op == "variable"  # An environment holds these.
+    if of_site or (positive(x) if node.op == "log" else nonnegative(x)):
+        return node
+    pole = 0.0 if node.op == "log" else -1.0
+    return graph.with_inputs(node, [graph.trace(lambda x: jnp.where(x == pole, pole, x), x)])
 
 
 def log_density(terms: Sequence[Term], env: Env) -> Array:

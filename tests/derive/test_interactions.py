@@ -3,10 +3,13 @@
 import jax
 import numpy as np
 import numpyro.distributions as dist
+import pytest
 from monte_carlo import assert_mean
 from numpyro import sample
 
 import gibbs_jax as gj
+from gibbs_jax.derive.reading.reader import read_model
+from gibbs_jax.derive.sweep import Sweep
 
 
 def draws_of(model, method, num_samples=4000):
@@ -74,3 +77,19 @@ def test_integrating_out_does_not_admit_a_negative_rate():
         sample("y", dist.Poisson(frailty * (1 + slope * x)), obs=y)
 
     assert draws_of(model, "fitted proposal", 500)["slope"].min() >= -1
+
+
+@pytest.mark.parametrize("latent", [True, False])
+def test_a_rate_of_zero_does_not_spoil_gradients(latent):
+    x = np.linspace(-1, 1, 200)
+    present = np.arange(200) % 3 > 0
+    y = np.round(present * (50 + 30 * x)).astype(int)
+
+    def model():
+        b = sample("b", dist.Normal(0, 100).expand([2]))
+        z = sample("z", dist.Bernoulli(0.5).expand([200])) if latent else present
+        sample("y", dist.Poisson(z * jax.nn.softplus(b[0] + b[1] * x)), obs=y)
+
+    sweep = Sweep(read_model(model, {}, ()), {}, {}, textbook=False)
+    (fitted,) = sweep.updates.sweep
+    assert np.isfinite(jax.jit(jax.grad(fitted.density({})))(np.ones(2))).all()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from gibbs_jax import random
 from gibbs_jax.derive.analysis.coupling import Coupling
 from gibbs_jax.derive.analysis.operations import moved, rearranged, steering
 from gibbs_jax.derive.analysis.reach import Reach, is_known, reaches, table
-from gibbs_jax.derive.model import Env, Role, Site, Term, touching
+from gibbs_jax.derive.model import Env, Role, Site, Term, touching, with_safe_logs
 from gibbs_jax.derive.plan import Block
 from gibbs_jax.derive.updates.schedule import Schedule, add_up
 from gibbs_jax.derive.updates.update import Conditional, names
@@ -40,7 +40,7 @@ def value_range(site: Site) -> range | None:
 def _terms_for(sites: Sequence[Site], terms: Sequence[Term]) -> list[Term]:
     """Without the guards of sites whose elements all share the enumerated range."""
     uniform = {s.name for s in sites if not any(np.ptp(fold(bound)) for bound in s.bounds)}
-    found = touching(terms, *sites)
+    found = with_safe_logs(touching(terms, *sites))
     return [t for t in found if t.role != Role.SUPPORT or t.place.name not in uniform]
 
 
@@ -83,7 +83,7 @@ def _with_one_index(node: Node) -> Node:
 
 
 class Enumeration(Conditional):
-    """Weighs every value of each element. It is an exact draw where the elements are independent."""
+    """Weighs every value of each element. The draw is exact where they are independent."""
 
     reads_density = True
 
@@ -113,7 +113,8 @@ class Enumeration(Conditional):
             )
 
         def at(value: Array) -> Array:
-            trial = schedule.choose(colour, jnp.full(site.shape, value), env.get(site.variable))
+            new = jnp.full(site.shape, value)
+            trial = schedule.choose(colour, new, env.get(site.variable, new))
             return schedule.by_element(env | {site.variable: trial}, colour)
 
         table = lax.map(at, jnp.arange(self.values.start, self.values.stop))
@@ -202,7 +203,7 @@ class MarkovChains(Conditional):
 
     def _unary(self, env: Env) -> Array:
         def total(logs: list[Node], env: Env) -> Array:
-            return sum(map(jnp.ravel, evaluate(logs, env)))
+            return reduce(jnp.add, map(jnp.ravel, evaluate(logs, env)))
 
         alike: dict[bytes, tuple[np.ndarray, list[Node]]] = {}
         for log, owners in self.singles:
@@ -215,7 +216,7 @@ class MarkovChains(Conditional):
         return jnp.moveaxis(unary, 0, -1)
 
     def _pair(self, env: Env) -> Array:
-        """Every pair of values occurs on every link if the even steps take one and the odd another."""
+        """Each pair of values occurs on each link if even steps take one and odd steps another."""
         states, (count, length) = len(self.values), self.paths.shape
         if (lookup := self._constant_transition) is not None:
             tables = [jnp.ravel(x) for x in evaluate(lookup[0], env)]
@@ -227,7 +228,8 @@ class MarkovChains(Conditional):
                 flat = jnp.where(odd, code % states, code // states) + self.values.start
                 values = evaluate([log for log, _ in self.pairs], env | self._split(flat))
                 parts = zip(values, self.pairs, strict=True)
-                return sum(_added(x, links, (count, length - 1)) for x, (_, links) in parts)
+                added = (_added(x, links, (count, length - 1)) for x, (_, links) in parts)
+                return reduce(jnp.add, added)
 
             grid = lax.map(at, jnp.arange(states**2), batch_size=states)
             pair = jnp.moveaxis(grid, 0, -1).reshape(count, length - 1, states, states)

@@ -1,4 +1,4 @@
-"""Moves that carry normal group effects along with their parents, or shift them against an intercept.
+"""Moves that carry normal group effects with their parents, or shift them against an intercept.
 
 One site at a time mixes slowly along these directions, however the model is spelled.
 """
@@ -50,7 +50,7 @@ class NonCentred(Sliced):
         self.effect, self.shape = effect, (parent.size,)
         rest = [term for term in terms if term.place != effect.place or term.role != Role.DENSITY]
         self.coordinates = Coordinates([parent], rest)
-        self.children = [t for t in touching(rest, effect) if t not in self.coordinates.terms]
+        self.children = [t for t in touching(rest, effect) if not t.touches(parent)]
         loc, scale = effect.parameters["loc"], effect.parameters["scale"]
         # Where the parent only stretches the effects, quadratic children reduce to two numbers.
         self.stretch, shape = split_scalar(scale)
@@ -183,7 +183,7 @@ def _predictors(terms: Sequence[Term], sites: Sequence[Site]) -> list[Node] | No
 def _group_level_columns(
     site: Site, effect: Site, terms: Sequence[Term]
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The site's elements whose predictor is constant within groups, and its value in each group."""
+    """The site's elements whose predictor is constant within groups, and its value in each."""
     predictors = _predictors(terms, [site, effect])
     if predictors is None or sum(x.size for x in predictors) * site.size > MAX_DESIGN:
         return None
