@@ -156,7 +156,8 @@ def _by_augmentation(
         linked = any(each.scheme in augmentation.LINKS.values() for each in used)
         if linked and not any(map(is_effect, group)):
             continue
-        if augmentation.weights_are_free(used, group) and (draws := gaussian.find(group, augmented)):
+        free = augmentation.weights_are_free(used, group)
+        if free and (draws := gaussian.find(group, augmented)):
             updates.append(augmentation.Augmented(draws, used))
             # With rare events these draws barely move an intercept, so it keeps a second update.
             kept = [site for site in group if linked and not is_effect(site)]
@@ -178,9 +179,10 @@ def _fitted(
     """One proposal for all the sites that are left once the numerous ones are integrated out."""
     marginals: list[Conditional] = []
     for update in exact:
-        if isinstance(update, Conditional) and _worth_integrating(update, sites):
-            if not any(touching(update.terms, *other.sites) for other in marginals):
-                marginals.append(update)
+        if not (isinstance(update, Conditional) and _worth_integrating(update, sites)):
+            continue
+        if not any(touching(update.terms, *other.sites) for other in marginals):
+            marginals.append(update)
     absorbed = [site for update in marginals for site in update.sites]
     rest = [site for site in sites if site not in absorbed]
     if not rest or any(site.kind == "integer" for site in rest) or _has_funnel(rest, terms):
@@ -194,7 +196,8 @@ def _fitted(
             return None
         reason = f"{', '.join(names(absorbed))} integrated out"
     elif hard and not (len(rest) == 1 and _independent(rest[0], terms)):
-        reason = f"{', '.join(names(hard))} not conjugate to {sources(touching(terms, *hard), *hard) or 'the rest'}"
+        children = sources(touching(terms, *hard), *hard) or "the rest"
+        reason = f"{', '.join(names(hard))} not conjugate to {children}"
     else:
         return None
     reason += f"; the density of these {_dimension(rest)} elements never changes"
@@ -272,7 +275,9 @@ def _without_gradient(site: Site, terms: Sequence[Term]) -> Update:
     return (Elliptical.find(site, terms) if many else None) or single
 
 
-def _with_moves(sites: Sequence[Site], terms: Sequence[Term], updates: list[Update]) -> list[Update]:
+def _with_moves(
+    sites: Sequence[Site], terms: Sequence[Term], updates: list[Update]
+) -> list[Update]:
     """Add moves between each group effect and the sites that it is not drawn together with.
 
     They follow the effect's own update, whose sums over the data they can then share.

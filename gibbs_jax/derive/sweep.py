@@ -138,7 +138,7 @@ class Sweep:
         for site in self.sites:
             value = state[site.name]
             entries = site.entries(value)
-            # A stored log serves only where rounding has lost it, so an edited value is never stale.
+            # A stored log serves only where rounding lost it, so it is never stale after an edit.
             for side, stored in enumerate(state["_logs"].get(site.name, ())):
                 info = jnp.finfo(value.dtype)
                 edge = np.log(np.sqrt(info.eps) if side else info.tiny / info.eps)

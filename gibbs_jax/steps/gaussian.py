@@ -35,7 +35,8 @@ class Diagonal(NamedTuple):
     def lower(self, v: Array) -> Array:
         return (v.T * lax.rsqrt(self.precision)).T
 
-    upper = lower
+    def upper(self, v: Array) -> Array:
+        return self.lower(v)
 
     def half_log_determinant(self) -> Array:
         return jnp.log(self.precision).sum() / 2
@@ -134,9 +135,9 @@ def times(matrix: Array, v: Array) -> Array:
     """`matrix @ v`, in a form that fuses with its neighbours where the matrix is thin."""
     if min(*matrix.shape, *v.shape[1:]) > SMALL:
         return product(matrix, v)
-    if v.ndim > 1:
-        return jnp.sum(matrix[:, None] * v.T, axis=-1) if len(matrix) <= SMALL else product(matrix, v)
-    return jnp.sum(matrix * v, axis=-1)
+    if v.ndim == 1:
+        return jnp.sum(matrix * v, axis=-1)
+    return jnp.sum(matrix[:, None] * v.T, axis=-1) if len(matrix) <= SMALL else product(matrix, v)
 
 
 def truncated_normal(key: Array, precision: Array, linear: Array, low: Array, high: Array) -> Array:

@@ -28,7 +28,7 @@ MAX_TRIALS = 4  # On average. A Polya-Gamma draw costs as much as its number of 
 
 
 class Scheme(NamedTuple):
-    """For a factor `exp(-weight * kernel(u))`: `draw(key, u, weight)`, and the kernel's stand-in."""
+    """For a factor `exp(-weight * kernel(u))`: `draw(key, u, weight)`, and what replaces it."""
 
     name: str
     families: tuple[str, ...]
@@ -109,7 +109,9 @@ def auxiliaries(
     for term in (term for term in terms if term.role == Role.DENSITY):
         family = families.get(term.place.name)
         usable = {op: scheme for op, scheme in schemes.items() if family in scheme.families}
-        kernels = [node for node in graph.ancestors(term.log) if node.op in usable] if usable else []
+        if not usable:
+            continue
+        kernels = [node for node in graph.ancestors(term.log) if node.op in usable]
         # The last is the outermost: any others belong to the model's own predictor.
         if kernels and (auxiliary := _auxiliary(term, kernels[-1], usable[kernels[-1].op])):
             found[term] = auxiliary

@@ -1,4 +1,4 @@
-"""Joint draws of sites in which the log density is quadratic, by the structure of their precision."""
+"""Joint draws of sites in which the log density is quadratic, by their precision's structure."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ MAX_CLUSTER = 8
 MAX_BANDWIDTH = 12
 MAX_SPARSE_AS_DENSE = 200
 MAX_DENSE = 1500
+MAX_FIXED_TERMS = 40  # Finding the fixed matrices traces every term four times.
 
 
 def find(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update] | None:
@@ -59,7 +60,7 @@ def _structured(form: Quadratic, is_small: bool) -> list[Update] | None:
 
     def bordered(inner: Sequence[Site], border: Sequence[Site]) -> Update | None:
         whole = Quadratic.find([*inner, *border], form.terms)
-        coupling = whole and whole.coupling(inner)
+        coupling = None if whole is None else whole.coupling(inner)
         if whole is None or coupling is None:
             return None
         if (clusters := coupling.clusters(small if is_small else MAX_CLUSTER)) is not None:
@@ -82,7 +83,7 @@ def _structured(form: Quadratic, is_small: bool) -> list[Update] | None:
 
 
 class Gaussian(Conditional):
-    """An exact draw from a factorisation of the precision, in coordinates of the subclass's choice."""
+    """An exact draw from a factorisation of the precision, in the subclass's coordinates."""
 
     is_chain = False
 
@@ -126,7 +127,8 @@ class Gaussian(Conditional):
 
 
 def dense(form: Quadratic) -> Gaussian:
-    fixed = form.has_fixed_curvature() and _known_curvatures(form, np.eye(form.size))
+    few = len(form.curved) <= MAX_FIXED_TERMS
+    fixed = few and form.has_fixed_curvature() and _known_curvatures(form, np.eye(form.size))
     basis = _whitening(form, fixed) if fixed else None
     return Factorised(form) if basis is None else Rotated(form, basis)
 
