@@ -1,4 +1,4 @@
-"""CPU seconds that `derive` takes as models grow in rows and in sites. Nothing is sampled.
+"""CPU seconds that `derive` takes as models grow in rows and in sites, and the cost of a sweep.
 
     python experiments/benchmark_derive.py [--cases FOLDER] [--quick]
 
@@ -9,6 +9,7 @@ import argparse
 import json
 import runpy
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -97,6 +98,18 @@ def seconds(model, data):
     return time.process_time() - start
 
 
+def microseconds_a_sweep(model, data, textbook):
+    """From a run of about a quarter of a second, whose length a shorter run sets."""
+    sampler = gj.derive(model, data, textbook=textbook)
+    keep, sweeps = sampler.latent_sites[:1], 20
+    for _ in range(3):
+        with warnings.catch_warnings(action="ignore"):
+            options = {"num_warmup": 0, "num_chains": 1, "keep": keep, "progress": False}
+            each = gj.sample(0, sampler, num_samples=sweeps, **options).seconds.sampling / sweeps
+        sweeps = max(20, int(0.25 / each))
+    return 1e6 * each
+
+
 def case(folder):
     def as_array(value):
         if not isinstance(value, list):
@@ -128,6 +141,11 @@ def main():
         for make in makers:
             times = "".join(f"{seconds(*make(size, rng)):10.2f}" for size in sizes)
             print(f"{make.__name__:12}{times}", flush=True)
+    sizes = [1000, 10_000, 100_000] + [1_000_000] * (not options.quick)
+    print("\nus a sweep  " + "".join(f"{size:>10}" for size in sizes))
+    for make, textbook in ((regression, False), (grouped, False), (labels, True)):
+        costs = (microseconds_a_sweep(*make(size, rng), textbook) for size in sizes)
+        print(f"{make.__name__:12}" + "".join(f"{cost:10.2f}" for cost in costs), flush=True)
 
 
 if __name__ == "__main__":

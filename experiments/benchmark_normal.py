@@ -51,16 +51,19 @@ def time_jags(sweeps: int, repeats: int) -> list[float] | None:
     return [1e9 * seconds / sweeps, *means]
 
 
-def time_ours(sweeps: int, repeats: int, cases: list[tuple[int, bool]]) -> list[list[float]]:
-    """The same for each case of (chains, progress bar). Cases take turns, to share any drift."""
-    sampler = normal_sampler(Y, Prior())
+def time_ours(sweeps: int, repeats: int, cases: list[tuple[str, int, bool]]) -> list[list[float]]:
+    """The same for each case of (sampler, chains, progress bar). They take turns, to share drift."""
+    samplers = {
+        "hand": normal_sampler(Y, Prior()),
+        "derived": gj.derive(gj.models.normal, {"y": Y}),
+    }
     best = [[np.inf]] * len(cases)
     for _ in range(1 + repeats):  # The first round compiles.
-        for index, (chains, progress) in enumerate(cases):
+        for index, (name, chains, progress) in enumerate(cases):
             options = {"num_samples": sweeps // chains, "num_chains": chains, "num_warmup": 0}
             began = time.perf_counter()
             with contextlib.redirect_stderr(io.StringIO()):
-                fit = gj.sample(0, sampler, progress=progress, **options)
+                fit = gj.sample(0, samplers[name], progress=progress, **options)
             nanoseconds = 1e9 * (time.perf_counter() - began) / fit.draws["mu"].size
             means = [fit.draws[site].mean() for site in ("mu", "sig2")]
             best[index] = min(best[index], [nanoseconds, *means])
@@ -85,18 +88,20 @@ def main() -> None:
         return
 
     size, cores = (options.sweeps, options.repeats), sorted(os.sched_getaffinity(0))
-    cases = [(1, False), (1, True), (4, False), (4096, False)]
-    one, barred, four, many = on_cores(cores[:1], *size, cases)
+    cases = [("derived", 1, False), ("hand", 1, False), ("hand", 1, True)]
+    cases += [("hand", 4, False), ("hand", 4096, False)]
+    derived, one, barred, four, many = on_cores(cores[:1], *size, cases)
     jags = time_jags(options.sweeps // 4, options.repeats)
     rows = {"JAGS, 1 chain": jags} if jags else {}
     rows |= {
         "1 chain": one,
         "1 chain, progress bar": barred,
+        "1 chain, derived": derived,
         "4 chains": four,
         "4,096 chains": many,
     }
     if len(cores) > 1:
-        both = on_cores(cores[:2], *size, cases[2:])
+        both = on_cores(cores[:2], *size, cases[3:])
         rows |= {"4 chains, two cores": both[0], "4,096 chains, two cores": both[1]}
 
     print(f"JAX {jax.__version__}, float64, one core unless stated\n")

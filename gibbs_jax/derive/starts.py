@@ -15,14 +15,13 @@ import numpy as np
 from jax import Array, lax
 
 from gibbs_jax import random
-from gibbs_jax.derive.analysis import algebra
-from gibbs_jax.derive.analysis.operations import moved, steering
 from gibbs_jax.derive.analysis.reach import reaches
+from gibbs_jax.derive.components import guesses_from_data
 from gibbs_jax.derive.coordinates import constrain, free_shape, unconstrain
 from gibbs_jax.derive.model import Env, Model, Site, touching
 from gibbs_jax.derive.updates.schedule import add_up
 from gibbs_jax.engine.folding import fold
-from gibbs_jax.engine.graph import Node, evaluate
+from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.engine.staging import power_of_two
 from gibbs_jax.engine.state import fixed_key
 
@@ -99,10 +98,12 @@ class Starts:
         """Each site's entries. `kept` pairs earlier entries with which elements to draw again."""
         sites = self.model.sites
         sizes = [int(np.prod(free_shape(site))) for site in sites]
-        noises = jnp.split(2 * random.uniform(key, (sum(sizes),)) - 1, np.cumsum(sizes)[:-1])
+        # Fused with the slices, a long draw can take XLA minutes to compile.
+        uniforms = lax.optimization_barrier(random.uniform(key, (sum(sizes),)))
+        noises = jnp.split(2 * uniforms - 1, np.cumsum(sizes)[:-1])
         # Inside a scan a prior may depend on a site that has no value yet.
         env: Env = {s.variable: jnp.ones(s.shape, s.variable.dtype) for s in sites}
-        guesses = _from_data(self.model)
+        guesses = guesses_from_data(self.model)
         found = []
         for position, (site, noise) in enumerate(zip(sites, noises, strict=True)):
             noise = noise.reshape(free_shape(site))
@@ -217,50 +218,3 @@ def _integer(site: Site, env: Env, noise: Array, radius: Any) -> Array:
     largest = jnp.iinfo(site.variable.dtype).max / 4
     value = jnp.clip(jnp.round(centre + noise * radius * spread / RADIUS), low, high)
     return jnp.clip(value, -largest, largest).astype(site.variable.dtype)
-
-
-def _from_data(model: Model) -> dict[Node, Any]:
-    """Guesses for the locations and scales that latent labels choose among.
-
-    A component that starts far from all the data never gets any. So locations start spread over
-    the data, in order, which also labels the components alike in every chain.
-    """
-    guesses: dict[Node, Any] = {}
-    for factor in model.factors:
-        if factor.value.variables or factor.value.size < 2 or "loc" not in factor.parameters:
-            continue
-        data = evaluate(factor.value, {}).astype(float)
-        data = jnp.log(data) if factor.family == "LogNormal" else data
-        source = _chosen_among(factor.parameters["loc"])
-        for site in model.sites if source else ():
-            if source and site.variable in source.variables and not site.bounds:
-                guesses[site.variable] = lambda noise, data=data: _spread_over(data, noise)
-        scale = _chosen_among(factor.parameters.get("scale")) or (
-            source and factor.parameters.get("scale")
-        )
-        if scale:
-            base, exponent = algebra.as_power(scale) or (scale, algebra.Exponent(1))
-            if base.op == "variable" and not exponent.factors:
-                k = exponent.number
-                guesses[base] = lambda noise, data=data, k=k: ((data.std() / 2) ** (1 / k), 0.1)
-    return guesses
-
-
-def _chosen_among(node: Node | None) -> Node | None:
-    """The array from which a latent label picks the node's elements."""
-    chosen = False
-    while node is not None and len(moved(node)) == 1:
-        chosen = chosen or any(source.variables for source in steering(node))
-        node = node.inputs[0]
-    if node is not None and node.op == "select_n":
-        chosen = chosen or bool(node.inputs[0].variables)
-    return node if chosen else None
-
-
-def _spread_over(data: Array, noise: Array) -> tuple[Array, Array]:
-    per_column = noise.ndim == 2 and data.shape[-1:] == noise.shape[-1:]
-    rows = data.reshape(-1, noise.shape[-1]) if per_column else data.ravel()
-    count = len(noise) if noise.ndim else 1
-    rank = jnp.arange(count).reshape(noise.shape[:1] + (1,) * (noise.ndim - 1))
-    place = (2 * rank + 1 + noise / 2) / count - 1
-    return rows.mean(axis=0) + 1.5 * rows.std(axis=0) * place, rows.std(axis=0) / (8 * count)

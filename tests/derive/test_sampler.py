@@ -198,3 +198,16 @@ def test_a_fitted_proposal_keeps_the_skewed_tail_of_separated_data():
     assert_moments(fit.draws["b"], mean, np.sqrt(np.sum(w * (b - mean) ** 2)))
     assert_mean(fit.draws["b"] > 28, w[b > 28].sum())
     assert_mean(np.abs(fit.draws["a"]) * fit.draws["b"], np.sum(w * np.abs(a) * b))
+
+
+def test_every_chain_starts_with_a_component_in_each_far_cluster():
+    def model(y):
+        mu = sample("mu", dist.Normal(0, 1000).expand([3, 2]))
+        with numpyro.plate("row", len(y)):
+            z = sample("z", dist.Categorical(jnp.ones(3) / 3))
+            sample("y", dist.Normal(mu[z], 1).to_event(1), obs=y)
+
+    centres = np.array([[100, 100], [110, 120], [120, 90]])
+    y = np.tile(centres, (10, 1)) + np.random.default_rng(0).normal(size=(30, 2))
+    starts = jax.jit(jax.vmap(gj.derive(model, {"y": y}).init))(jax.random.split(KEY, 20))
+    assert np.abs(starts["mu"] - centres).max() < 3

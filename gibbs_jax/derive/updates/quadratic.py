@@ -7,7 +7,7 @@ term is taken out first, so that what remains often depends on the data alone an
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -68,19 +68,23 @@ class Quadratic:
         rests = [rest for group in self.curved_groups.values() for rest in group]
         return not any(degree.coefficients for degree in degrees(rests, self.variables))
 
-    def entries(self, vector: Array) -> Env:
+    def entries(self, vector: Array, used: Container[Node] | None = None) -> Env:
         ends = itertools.pairwise([0, *itertools.accumulate(site.size for site in self.sites)])
-        pieces = (vector[slice(*span)] for span in ends)
-        pairs = zip(self.sites, pieces, strict=True)
-        return {k: v for site, x in pairs for k, v in site.entries(x.reshape(site.shape)).items()}
+        env: Env = {}
+        for site, span in zip(self.sites, ends, strict=True):
+            if used is None or site.variable in used:
+                env |= site.entries(vector[slice(*span)].reshape(site.shape))
+        return env
 
     def vector(self, env: Env) -> Array:
         return jnp.concatenate([env[x].ravel() for x in self.variables])
 
     def gradient(self, rests: Sequence[Node], env: Env) -> Callable[[Array], Array]:
+        used = frozenset().union(*(rest.variables for rest in rests))
+
         def total(vector: Array) -> Array:
             return sum(
-                map(jnp.sum, evaluate(list(rests), env | self.entries(vector))), jnp.zeros(())
+                map(jnp.sum, evaluate(list(rests), env | self.entries(vector, used))), jnp.zeros(())
             )
 
         return jax.grad(total)
