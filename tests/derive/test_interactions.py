@@ -1,6 +1,7 @@
 """Models in which one rule's assumption meets another feature, against exact posteriors."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -93,3 +94,16 @@ def test_a_rate_of_zero_does_not_spoil_gradients(latent):
     sweep = Sweep(read_model(model, {}, ()), {}, {}, textbook=False)
     (fitted,) = sweep.updates.sweep
     assert np.isfinite(jax.jit(jax.grad(fitted.density({})))(np.ones(2))).all()
+
+
+def test_an_indicator_that_scales_a_standard_effect_still_mixes():
+    def model():
+        z = sample("z", dist.Bernoulli(0.5).expand([4]))
+        e = sample("e", dist.Normal(0, 1).expand([4]))
+        sample("y", dist.Poisson(jnp.exp(jnp.where(z, 1, 1e-8) * e)), obs=np.full(4, 2))
+
+    grid = np.linspace(-8, 8, 4001)
+    slab = expectation(np.exp(2 * grid - np.exp(grid)), -(grid**2) / 2)
+    z = draws_of(model, "enumeration")["z"]
+    assert np.all(np.abs(np.diff(z, axis=1)).mean(axis=1) > 0.1)
+    assert_mean(z, slab / (slab + np.exp(-1)))

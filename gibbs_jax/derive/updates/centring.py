@@ -40,6 +40,8 @@ def centre(
         scale, swaps = _scaled_uses(children, site.variable, effect)
         if scale is None or scale.variables <= set(held):
             continue
+        if any(x.dtype.kind != "f" for x in scale.variables):
+            continue  # Centred effects would pin a label, and no interweaving moves labels.
         rest = substituted(others, swaps)
         if touching(rest, site):
             continue
