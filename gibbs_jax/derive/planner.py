@@ -206,6 +206,8 @@ def _fitted(
 
 def _has_funnel(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
     """Whether a scale is informed by its group effects alone: no one proposal fits such a shape."""
+    if centring.has_vanishing_scale(sites, terms):
+        return True
     effects = [site for site in sites if is_effect(site)]
     scales = frozenset().union(*(effect.parameters["scale"].variables for effect in effects))
     return any(

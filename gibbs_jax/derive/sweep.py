@@ -2,7 +2,7 @@
 
 The state is a dict of the sites that the sweep moves, and of four bookkeeping entries:
 
-- `_logs`: the logs of sites that may underflow, which are read only where they have.
+- `_logs`: the logs of sites that may underflow or overflow, which are read only where they have.
 - `_tuning`: each update's memory.
 - `_key`: the key from which sites that are integrated out or childless get their values.
 - `_failure`: the number of the check or term that made the start invalid, or -1.
@@ -147,7 +147,8 @@ class Sweep:
                     jnp.abs(jnp.exp(stored) - jnp.exp(computed))
                     <= (4 * info.eps if side else info.tiny)
                 )
-                entries[site.logs[side]] = jnp.where(agrees, stored, computed)
+                overflowed = (computed == jnp.inf) & (jnp.exp(stored) == jnp.inf)
+                entries[site.logs[side]] = jnp.where(agrees | overflowed, stored, computed)
             env.update(entries)
         return env
 

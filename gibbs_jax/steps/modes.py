@@ -104,7 +104,9 @@ def _climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
     # With no gradient yet, the first step has length zero and only evaluates the start.
     one, climbing = np.ones(count, x.dtype), np.full(count, -1, np.int32)
     eye = np.tile(np.eye(size, dtype=x.dtype), (count, 1, 1))
-    search = _Search(x, -np.inf * one, jnp.zeros_like(x), eye, one, climbing, 0 * one, one > 0)
+    search = _Search._make(
+        (x, -np.inf * one, jnp.zeros_like(x), eye, one, climbing, 0 * one, one > 0)
+    )
     _, search = lax.while_loop(unfinished, advance, (jnp.int32(0), search))
     return search.x, search.height, search.scale
 

@@ -107,3 +107,31 @@ def test_an_indicator_that_scales_a_standard_effect_still_mixes():
     z = draws_of(model, "enumeration")["z"]
     assert np.all(np.abs(np.diff(z, axis=1)).mean(axis=1) > 0.1)
     assert_mean(z, slab / (slab + np.exp(-1)))
+
+
+def test_a_scale_that_underflows_does_not_lose_its_standard_effects():
+    y = np.array([3.0, -2.5, 0.1, 4, -3, 2])
+
+    def model():
+        sd = sample("sd", dist.Gamma(0.001, 0.001))
+        e = sample("e", dist.Normal(0, 1).expand([6]))
+        sample("y", dist.Normal(sd * e, 1.5), obs=y)
+
+    log_sd = np.linspace(-20_000, 8, 2_000_000)
+    variance = 1.5**2 + np.exp(2 * log_sd)
+    log = 0.001 * (log_sd - np.exp(log_sd)) - 3 * np.log(variance) - y @ y / (2 * variance)
+    draws = draws_of(model, "slice", 20_000)
+    assert_mean(draws["sd"] < 1e-200, expectation(log_sd < np.log(1e-200), log))
+    assert_mean(draws["sd"], expectation(np.exp(log_sd), log))
+
+
+def test_a_variance_that_overflows_keeps_its_log():
+    def model():
+        variance = sample("variance", dist.InverseGamma(0.001, 0.001).expand([50]))
+        sample("y", dist.Normal(0, jnp.sqrt(variance[0])), obs=np.ones(3))
+
+    sweep = Sweep(read_model(model, {}, ()), {}, {}, textbook=False)
+    key = jax.random.key(0)
+    state = jax.jit(lambda: sweep.step(key, sweep.init(key), False))()
+    assert np.isinf(state["variance"]).any()
+    assert np.isfinite(sweep.with_values(state, {})["_logs"]["variance"]).all()

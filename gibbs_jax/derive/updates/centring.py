@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
 from jax import Array
 
 from gibbs_jax.derive.analysis import algebra
@@ -16,7 +17,10 @@ from gibbs_jax.derive.analysis.signs import number, positive
 from gibbs_jax.derive.model import Env, Site, Term, substituted, touching
 from gibbs_jax.derive.updates.update import Memory, Series, Update
 from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
+
+MIN_CONCENTRATION = 0.1  # From here up, a gamma variable is below 1e-150 once in 1e15 draws.
 
 Scaling = tuple[Node, Node, Node]  # The variables of the effect before and after, and their ratio.
 
@@ -42,6 +46,8 @@ def centre(
             continue
         if any(x.dtype.kind != "f" for x in scale.variables):
             continue  # Centred effects would pin a label, and no interweaving moves labels.
+        if any(_may_vanish(scale, parent) for parent in sites):
+            continue  # The centred effects would be zero, and the standard ones lost.
         rest = substituted(others, swaps)
         if touching(rest, site):
             continue
@@ -53,6 +59,30 @@ def centre(
         terms = [*rest, Term.square(effect, algebra.power(sd, -2), site.place), normalizer]
         scalings.append((site.variable, effect, scale))
     return sites, terms, scalings
+
+
+def has_vanishing_scale(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
+    """Whether standard effects have a scale whose posterior is a spike at zero and a slab."""
+    if not any(site.may_underflow for site in sites):
+        return False
+    for site in (site for site in sites if site.family == "Normal" and site.size > 1):
+        children = [term.log for term in touching(terms, site) if term.place != site.place]
+        scale, _ = _scaled_uses(children, site.variable, site.variable)
+        if scale is not None and any(_may_vanish(scale, parent) for parent in sites):
+            return True
+    return False
+
+
+def _may_vanish(scale: Node, parent: Site) -> bool:
+    """Whether the parent's prior has real mass so near zero that the scale's square underflows."""
+    if parent.variable not in scale.variables or parent.family == "InverseGamma":
+        return False
+    shapes = [node for name, node in parent.parameters.items() if "concentration" in name]
+    if not any(node.known and np.any(fold(node) < MIN_CONCENTRATION) for node in shapes):
+        return False
+    values = {x: np.full(x.shape, x is not parent.variable, x.dtype) for x in scale.variables}
+    at_zero = graph.trace(lambda: graph.evaluate(scale, values))
+    return not at_zero.known or bool(np.any(fold(at_zero) == 0))
 
 
 def _scaled_uses(logs: list[Node], x: Node, effect: Node) -> tuple[Node | None, dict[Node, Node]]:
