@@ -12,7 +12,14 @@ from gibbs_jax.derive.model import Model, Site, Term, touching
 from gibbs_jax.derive.updates import augmentation, centring, conjugate, gaussian, shrinkage
 from gibbs_jax.derive.updates.discrete import Enumeration, MarkovChains
 from gibbs_jax.derive.updates.gradients import Fitted, Hamiltonian, is_differentiable
-from gibbs_jax.derive.updates.interweaving import MAX_PARENT, NonCentred, Shift, is_effect
+from gibbs_jax.derive.updates.interweaving import (
+    MAX_PARENT,
+    NonCentred,
+    Shift,
+    carriers,
+    is_effect,
+    is_scaled,
+)
 from gibbs_jax.derive.updates.quadratic import Quadratic
 from gibbs_jax.derive.updates.slices import CoordinateSlice, DiscreteSlice, Elliptical, Slice
 from gibbs_jax.derive.updates.update import Conditional, Update, names, sources
@@ -208,7 +215,7 @@ def _has_funnel(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
     """Whether a scale is informed by its group effects alone: no one proposal fits such a shape."""
     if centring.has_vanishing_scale(sites, terms):
         return True
-    effects = [site for site in sites if is_effect(site)]
+    effects = [site for site in sites if is_scaled(site)]
     scales = frozenset().union(*(effect.parameters["scale"].variables for effect in effects))
     return any(
         {term.place.name for term in touching(terms, site)} <= {*names(effects), site.name}
@@ -285,15 +292,15 @@ def _with_moves(
     They follow the effect's own update, whose sums over the data they can then share.
     """
     after: dict[Update, list[Update]] = {update: [] for update in updates}
-    for effect in filter(is_effect, sites):
+    for effect in filter(is_scaled, sites):
         own = {u: b for u in updates for b in u.blocks if effect.name in b.sites}
         partners = {name for block in own.values() for name in block.sites}
         moves = after[list(own)[-1]]
         apart = [site for site in sites if site.name not in partners and site.kind == "real"]
-        parents = effect.parameters["loc"].variables | effect.parameters["scale"].variables
+        parents = carriers(effect)
         for site in apart:
             if site.variable in parents and site.size <= MAX_PARENT:
                 moves.append(NonCentred(site, effect, terms))
-        if shift := Shift.find(effect, apart, terms):
+        if is_effect(effect) and (shift := Shift.find(effect, apart, terms)):
             moves.append(shift)
     return [each for update, moves in after.items() for each in (update, *moves)]

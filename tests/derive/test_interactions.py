@@ -135,3 +135,29 @@ def test_a_variance_that_overflows_keeps_its_log():
     state = jax.jit(lambda: sweep.step(key, sweep.init(key), False))()
     assert np.isinf(state["variance"]).any()
     assert np.isfinite(sweep.with_values(state, {})["_logs"]["variance"]).all()
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda sd: dist.StudentT(4, 0, sd).expand([5]),
+        lambda sd: dist.Laplace(0, sd).expand([5]),
+        lambda sd: dist.GaussianRandomWalk(sd, 5),
+        lambda sd: dist.ZeroSumNormal(sd, (5,)),
+    ],
+    ids=["Student t", "Laplace", "random walk", "zero sum"],
+)
+def test_effects_of_other_families_do_not_stick_in_their_funnel(prior):
+    y = np.array([1.3, -1.2, 0.1, 2, -1])
+
+    def model():
+        u = sample("u", prior(sample("sd", dist.HalfNormal(1))))
+        sample("y", dist.Normal(u, 1), obs=y)
+
+    sd = np.abs(np.random.default_rng(0).normal(size=200_000))
+    u = sd[:, None] * np.asarray(prior(1.0).sample(jax.random.key(1), sd.shape))
+    log = -np.sum((u - y) ** 2, axis=1) / 2
+    draws = draws_of(model, "interweaving")
+    assert_mean(draws["sd"], expectation(sd, log))
+    assert_mean(draws["sd"] < 0.2, expectation(sd < 0.2, log))
+    assert_mean(draws["u"][..., 3] ** 2, expectation(u[:, 3] ** 2, log))

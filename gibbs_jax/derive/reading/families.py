@@ -115,6 +115,14 @@ def random_walk(x: Node, scale: Node) -> Parts:
     return [Part(None, 1, steps, precision), log(scale) * -x.shape[-1]]
 
 
+@_family("ZeroSumNormal", sometimes=True)
+def zero_sum_normal(x: Node, scale: Node, event_shape: Node) -> Parts | None:
+    if scale.shape:
+        return None
+    freedom = math.prod(size - 1 for size in x.shape[x.ndim - event_shape.size :])
+    return [Part(None, event_shape.size, x, power(scale, -2)), log(scale) * -freedom]
+
+
 @_family("StudentT")
 def student_t(x: Node, df: Node, loc: Node, scale: Node) -> Parts:
     kernel = trace(jnp.log1p, power(x - loc, 2) * (power(scale, -2) / df)) * ((df + 1) * -0.5)

@@ -30,6 +30,9 @@ from gibbs_jax.steps.gaussian import product
 
 MAX_PARENT = 4
 MAX_DESIGN = 20_000_000
+MAX_SCALED = 32  # Longer vectors of these families inform their scale well enough by themselves.
+_LOCATION_SCALE = {"StudentT", "Cauchy", "Laplace"}
+_JOINTLY_SCALED = {"GaussianRandomWalk", "ZeroSumNormal"}
 
 
 def is_effect(site: Site) -> bool:
@@ -38,6 +41,23 @@ def is_effect(site: Site) -> bool:
         return False
     parents = site.parameters["scale"].variables | site.parameters["loc"].variables
     return bool(site.parameters["scale"].variables) and site.variable not in parents
+
+
+def is_scaled(site: Site) -> bool:
+    """Whether a site is an effect, or a short vector of another family with a latent scale."""
+    if site.family not in _LOCATION_SCALE | _JOINTLY_SCALED:
+        return is_effect(site)
+    scale = site.parameters["scale"]
+    if site.weighted or (site.family in _JOINTLY_SCALED and scale.shape):
+        return False
+    parents = frozenset().union(*(node.variables for node in site.parameters.values()))
+    return 2 <= site.size <= MAX_SCALED and bool(scale.variables) and site.variable not in parents
+
+
+def carriers(effect: Site) -> frozenset[Node]:
+    """The variables that enter the effect's prior only by shifting or stretching it."""
+    own = {name: node.variables for name, node in effect.parameters.items()}
+    return (own.pop("scale") | own.pop("loc", frozenset())).difference(*own.values())
 
 
 class NonCentred(Sliced):
@@ -51,7 +71,10 @@ class NonCentred(Sliced):
         rest = [term for term in terms if term.place != effect.place or term.role != Role.DENSITY]
         self.coordinates = Coordinates([parent], rest)
         self.children = [t for t in touching(rest, effect) if not t.touches(parent)]
-        loc, scale = effect.parameters["loc"], effect.parameters["scale"]
+        loc, scale = self.prior = (
+            effect.parameters.get("loc") or graph.call(jnp.zeros, ()),
+            effect.parameters["scale"],
+        )
         # Where the parent only stretches the effects, quadratic children reduce to two numbers.
         self.stretch, shape = split_scalar(scale)
         self.form = None
@@ -62,10 +85,7 @@ class NonCentred(Sliced):
         self.blocks = [Block((parent.name, effect.name), "interweaving", reason)]
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
-        effect, prior = (
-            self.effect,
-            (self.effect.parameters["loc"], self.effect.parameters["scale"]),
-        )
+        effect, prior = self.effect, self.prior
         loc, scale = evaluate(prior, env)
         deviation = env[effect.variable] - loc
 
