@@ -52,7 +52,7 @@ def time_jags(sweeps: int, repeats: int) -> list[float] | None:
 
 
 def time_ours(sweeps: int, repeats: int, cases: list[tuple[str, int, bool]]) -> list[list[float]]:
-    """The same for each case of (sampler, chains, progress bar). They take turns, to share drift."""
+    """The same for each case of (sampler, chains, progress bar). They take turns."""
     samplers = {
         "hand": normal_sampler(Y, Prior()),
         "derived": gj.derive(gj.models.normal, {"y": Y}),

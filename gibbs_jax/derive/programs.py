@@ -102,7 +102,8 @@ class Programs:
         """The sweep with the flag that turns tuning on as its last leaf, and its other leaves."""
         program = Program.trace(self.source.step, KEY, self._state, np.False_)
         code, (key, state, flag) = program.code, program.code.inputs
-        return Code([*code.parameters, flag], (key, state), code.outputs, code.effects), program.data
+        flagged = Code([*code.parameters, flag], (key, state), code.outputs, code.effects)
+        return flagged, program.data
 
     def _step(self, tune: bool) -> DerivedStep:
         if self.source.series.tunes:

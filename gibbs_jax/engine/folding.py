@@ -5,7 +5,7 @@ Outside loops, floats are carried in float64 between operations whatever their d
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,4 +48,4 @@ def is_expansion(node: Node) -> bool:
 
 def apply(node: Node, arrays: Sequence[Any]) -> Any:
     """Run a node's own operation on NumPy arrays."""
-    return operation(node, widen=True)(Counter(), *arrays)
+    return operation(node, widen=True)(defaultdict(float), *arrays)

@@ -6,7 +6,7 @@ in JAX. Costs are estimates and never timings, so the same inputs always give th
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from gibbs_jax.engine.compiling import Recent, default_platform, options
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.numpy_rules import RULES, key_words, packed_key
 
-Spent = Counter[Node]  # The seconds that each loop has been interpreted for.
+Spent = defaultdict[Node, float]  # The seconds that each loop has been interpreted for.
 
 # Seconds to interpret an operation, an element and a call into JAX, and to compile.
 _OPERATION, _ELEMENT, _UNKNOWN = 2e-6, 1e-9, 1e-3

@@ -65,7 +65,8 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         code = self.code
-        variables, tree = jax.tree.flatten(code.inputs)
+        variables = jax.tree.leaves(code.inputs)
+        tree: Any = jax.tree.structure(code.inputs)
         arrays = tree.flatten_up_to(args)
         for node, array in zip(variables, arrays, strict=True):
             given = jax.typeof(array)

@@ -34,7 +34,8 @@ def is_float(leaf: Any) -> bool:
 
 def fixed_key(number: int) -> jax.Array:
     """A key that counts as data, so that a program does the work on it once, as it is traced."""
-    return jax.random.wrap_key_data(np.array([0, number], np.uint32), impl="threefry2x32")
+    words: Any = np.array([0, number], np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def is_key(leaf: Any) -> bool:
