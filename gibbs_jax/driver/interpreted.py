@@ -1,6 +1,6 @@
 """Programs that a chain runs only once, in NumPy where that is quicker than compiling them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +28,7 @@ def interpreted(inputs: tuple, outputs: Any) -> Callable[..., Any] | None:
     def run(*arguments: Any) -> Any:
         arrays = map(held, variables, jax.tree.leaves(arguments))
         with np.errstate(all="ignore"):
-            values = routine(Counter(), *arrays)
+            values = routine(defaultdict(float), *arrays)
         return jax.tree.unflatten(tree, jax.device_put(list(map(declared, results, values))))
 
     return run

@@ -1,6 +1,6 @@
 """NumPy must give what JAX gives, and compile only what is dear to interpret."""
 
-from collections import Counter
+from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,7 @@ def test_numpy_alone_gives_what_jax_gives(function, dtype, compiled):
             folded = fold(outputs, dict(zip(inputs, arrays, strict=True)))
             assert_same(tree.unflatten(folded), expected, rtol)
             with np.errstate(all="ignore"):
-                run = map(interpreter.declared, outputs, routine(Counter(), *arrays))
+                run = map(interpreter.declared, outputs, routine(defaultdict(float), *arrays))
             assert_same(tree.unflatten(run), expected, rtol)
     assert not compiled
 
