@@ -142,7 +142,15 @@ def test_the_persistent_cache_is_filled(tmp_path, monkeypatch):
     assert any("advance" in path.name for path in folder.iterdir())
 
 
-def test_ctrl_c_returns_the_draws_so_far(cores):
+@pytest.fixture
+def ctrl_c():
+    """A shell's background jobs start with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_returns_the_draws_so_far(cores, ctrl_c):
     pressed = threading.Event()
 
     def press(n):
