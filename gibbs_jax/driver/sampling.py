@@ -71,6 +71,7 @@ def sample(
         draws = allocate_draws(chain.keep.code.outputs, state, num_chains, num_samples)
         check_length(num_warmup + num_samples * thinning)
 
+        _keep_scratch_memory()
         cores = available_cores()
         pool = stack.enter_context(_threads(cores))
         kernels = kernels_for(chain, num_chains, thinning, default_platform(), cores, pool)
@@ -114,6 +115,15 @@ def sample(
         warnings.warn(message, stacklevel=2)
     warn_about(fit, _moving_sites(chain, kernels.sampling.loop.stages.moves), runner.not_finite)
     return fit
+
+
+def _keep_scratch_memory() -> None:
+    """Free one large block, after which glibc keeps freed blocks up to that size for reuse.
+
+    XLA's kernels allocate scratch space at every call. Taking it from the system each time made a
+    sweep up to four times as slow. The block is never touched, so it costs no memory.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
 
 
 def _as_sampler(model: Any, data: Mapping[str, Any] | None, init: Any) -> Sampler:
