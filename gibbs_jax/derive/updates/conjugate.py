@@ -109,7 +109,7 @@ class Conjugate(Conditional):
 
     def bounds(self, env: Env) -> tuple[Array, Array]:
         low, high = evaluate((self.site.low, self.site.high), env)
-        return low, jnp.asarray(jnp.inf) if high is None else high
+        return jnp.asarray(low), jnp.asarray(jnp.inf if high is None else high)
 
 
 class Gamma(Conjugate):

@@ -11,14 +11,14 @@ from collections.abc import Callable, Container, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gibbs_jax.derive.analysis.algebra import split_scalar
 from gibbs_jax.derive.analysis.coupling import Coupling
 from gibbs_jax.derive.analysis.degree import degrees
 from gibbs_jax.derive.analysis.reach import reaches
 from gibbs_jax.derive.model import Env, Role, Site, Term, bearing_on
-from gibbs_jax.engine.graph import Node, evaluate
+from gibbs_jax.engine.graph import Node, call, evaluate, replace
 
 
 class Quadratic:
@@ -54,7 +54,8 @@ class Quadratic:
         for term in terms:
             scalar, rest = split_scalar(term.log, frozenset(self.variables))
             groups.setdefault(scalar, []).append(rest)
-        return groups
+        squared = replace(list(groups.values()), {}, _as_square)
+        return dict(zip(groups, squared, strict=True))
 
     def coupling(self, sites: Sequence[Site]) -> Coupling | None:
         """The pattern of the precision among some of the sites."""
@@ -117,6 +118,12 @@ class Quadratic:
         lows = [side(site, site.low, -jnp.inf) for site in self.sites]
         highs = [side(site, site.high, jnp.inf) for site in self.sites]
         return [jnp.concatenate(lows), jnp.concatenate(highs)]
+
+
+def _as_square(node: Node) -> Node:
+    """In JAX 0.10 the second derivative of `x**2` holds `x**0`, and so seems to depend on x."""
+    is_square = node.op == "integer_pow" and node.params["y"] == 2 and node.variables
+    return call(lax.square, node.inputs[0]) if is_square else node
 
 
 def weighted_sum(parts: dict[Node | None, Array], env: Env) -> Array:
