@@ -235,7 +235,7 @@ def _worth_integrating(update: Conditional, sites: Sequence[Site]) -> bool:
             return False  # The marginal leaves these guards out, and other sites need them.
         site = update.site
         shapes = [node for name, node in site.parameters.items() if "concentration" in name]
-        return update.integrable and site.size > 1 and any(node.variables for node in shapes)
+        return update.integrable and any(node.variables for node in shapes)
     return True
 
 
