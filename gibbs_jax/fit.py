@@ -1,10 +1,12 @@
 """The result of `sample`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from gibbs_jax.labels import Labels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,6 +39,9 @@ class Fit:
         chain_keys: Each chain's key, as `jax.random.key_data`.
         iterations: The number of sweeps that each chain has made, warm-up included.
         interrupted: Whether Ctrl-C ended the run early.
+        model: The NumPyro model; None for a hand-written sampler, or a fit loaded without it.
+        data: The model's keyword arguments.
+        labels: The model's names for axes and elements, and its priors in words.
     """
 
     draws: dict[str, np.ndarray]
@@ -49,6 +54,9 @@ class Fit:
     thinning: int
     seconds: Seconds
     interrupted: bool = False
+    model: Callable[..., Any] | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    labels: Labels = field(default_factory=Labels)
 
     @property
     def num_chains(self) -> int:

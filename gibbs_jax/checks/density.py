@@ -15,7 +15,7 @@ from numpyro.infer.util import compute_log_probs
 from gibbs_jax.checks.compiling import quick_jit
 from gibbs_jax.checks.support import log_support, missing_entries
 from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
-from gibbs_jax.engine.state import upcast
+from gibbs_jax.engine.state import in_default_float
 
 Model = Callable[..., Any]
 Data = Mapping[str, Any]
@@ -117,11 +117,15 @@ class JointDensity:
                 f"The state has no value for site '{absent[0]}'. "
                 f"It needs one for each of: {', '.join(self.unknowns)}."
             )
-        return {name: upcast(jnp.asarray(values[name])) for name in self.unknowns}
+        return {name: in_default_float(jnp.asarray(values[name])) for name in self.unknowns}
 
 
 def _in_float64(value: Any) -> Any:
-    return jax.device_put(upcast(value)) if isinstance(value, jax.Array) else upcast(value)
+    return (
+        jax.device_put(in_default_float(value))
+        if isinstance(value, jax.Array)
+        else in_default_float(value)
+    )
 
 
 def _placeholder(site: Message) -> jax.Array | None:

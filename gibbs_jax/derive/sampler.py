@@ -93,6 +93,14 @@ class DerivedSampler(Sampler):
         return self._source.plan
 
     @property
+    def model(self) -> Callable[..., Any]:
+        return self._request.model
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return dict(self._request.data)
+
+    @property
     def latent_sites(self) -> tuple[str, ...]:
         model = self._source.model
         return tuple(name for name, node in model.reported.items() if _is_site(name, node))
@@ -143,7 +151,7 @@ class DerivedSampler(Sampler):
         held = {**dict.fromkeys(self.latent_sites), **self._request.steps}
         return ExactStep(read_model(self._request.model, self._request.data, held), site)
 
-    def in_float64(self) -> DerivedSampler:
+    def in_working_precision(self) -> DerivedSampler:
         return self
 
     def check_start(self, state: State) -> None:

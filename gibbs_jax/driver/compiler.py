@@ -44,9 +44,10 @@ class Compiler:
     ) -> Future[Callable[..., Any]]:
         chosen = options(self._platform, self._one_thread, is_hot)
         lowered = jax.jit(function, donate_argnums=tuple(donate)).lower(*examples)
+        is_wide = jax.config.jax_enable_x64
 
         def compiled() -> Callable[..., Any]:
-            with jax.enable_x64(True):
+            with jax.enable_x64(is_wide):
                 return lowered.compile(chosen)
 
         return self._pool.submit(compiled)

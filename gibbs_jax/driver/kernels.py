@@ -53,7 +53,9 @@ def kernels_for(
 ) -> Kernels:
     """Compile a chain's programs, unless programs of the same structure have been compiled."""
     group, spare_cores = group_size(platform, num_chains), cores >= 2 * num_chains
-    setting = (platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable)
+    config = jax.config
+    flags = config.jax_enable_x64, config.jax_threefry_partitionable
+    setting = (platform, config.jax_default_device, flags)
 
     def once(parts: Any, details: Hashable, build: Callable[[], T]) -> T:
         return _compiled.get((jax.tree.structure(parts), details, setting), build)

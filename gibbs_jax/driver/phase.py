@@ -1,10 +1,10 @@
 """Calling one phase's compiled programs for a group of chains, and storing what they draw."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 import jax
 import numpy as np
@@ -17,6 +17,18 @@ from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_float, is_key, with_keys
 from gibbs_jax.engine.step import Key, State
 from gibbs_jax.engine.tracing import Phase
+
+
+class Sink(Protocol):
+    """Takes a site's draws as `sink[chains, draws] = block`, as a NumPy array does.
+
+    Each chain's blocks come in order, but different chains' may come from different threads at
+    once. A block's memory is reused afterwards.
+    """
+
+    def __len__(self) -> int: ...
+
+    def __setitem__(self, place: tuple[slice, slice], block: np.ndarray, /) -> None: ...
 
 
 class Group(NamedTuple):
@@ -45,7 +57,7 @@ class PhaseRun:
         keep: Program,
         kernels: PhaseKernels,
         origin: int,
-        draws: dict[str, np.ndarray],
+        draws: Mapping[str, Sink],
         stopped: threading.Event,
     ) -> None:
         self.loop, self._kernels = kernels.loop, kernels
@@ -104,10 +116,12 @@ class PhaseRun:
         arrays = buffers.records + buffers.finished
         place = slice(group.first, group.first + size), slice(offset + low, offset + high)
         for name, index in recording.sites.items():
-            rows, target = np.asarray(arrays[index])[low:high], self._draws[name][place]
+            rows, sink = np.asarray(arrays[index])[low:high], self._draws[name]
             if is_float(rows) and not np.isfinite(rows).all():
                 self.not_finite.add(name)
-            target[...] = rows if size == 1 else rows.swapaxes(0, 1)[: len(target)]
+            sink[place] = (rows.swapaxes(0, 1) if self.loop.layout.axes else rows[None])[
+                : len(sink) - group.first
+            ]
 
     def _raise_nan(self, group: Group, buffers: _Buffers, low: int, end: int, top: int) -> NoReturn:
         """Replay the sweeps to find the first that made a NaN, which the loop does not note."""

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from gibbs_jax.driver.kernels import Kernels
-from gibbs_jax.driver.phase import Group, PhaseRun
-from gibbs_jax.engine.state import without_keys
-from gibbs_jax.engine.tracing import Chain
+from gibbs_jax.driver.phase import Group, PhaseRun, Sink
+from gibbs_jax.engine.state import with_keys, without_keys
+from gibbs_jax.engine.tracing import Chain, Phase
 
 # A round is long enough to hide its overhead, and short enough for a progress bar and Ctrl-C.
 _ROUND_SECONDS, _SECONDS_PER_GROUP = 0.25, 0.002
@@ -35,10 +35,16 @@ class Runner:
     ) -> None:
         self._chain, self._kernels, self._layout = chain, kernels, kernels.layout
         self._num_chains, self._pool = num_chains, pool
-        self._stopped = threading.Event()
+        self._stopped, self._is_wide = threading.Event(), jax.config.jax_enable_x64
+        self._entered: Phase | None = None
         self.workers = min(workers, -(-num_chains // self._layout.group))
         self.position = Position(0, [])
         self.not_finite: set[str] = set()
+
+    @property
+    def moves(self) -> Sequence[bool]:
+        """For each entry of the state, whether a sweep can change it."""
+        return self._kernels.sampling.loop.stages.moves
 
     def start(self, key: Any) -> None:
         start = self._kernels.start.result()
@@ -50,21 +56,39 @@ class Runner:
 
         firsts = list(range(0, self._num_chains, self._layout.group))
         self.position = Position(0, self._map(started, firsts))
+        self._entered = None
+
+    def resume(self, chain_keys: np.ndarray, state: Any, iteration: int) -> None:
+        """Put the chains where they stood after `iteration` sweeps, as `stacked` gave them."""
+        like = self._chain.sampling.step.code.inputs
+
+        def resumed(first: int) -> Group:
+            numbers = self._layout.chain_numbers(first, self._num_chains)
+            own = jax.tree.map(lambda leaf: leaf[numbers], (chain_keys, state))
+            return Group(first, *with_keys(jax.device_put(own), like))
+
+        firsts = list(range(0, self._num_chains, self._layout.group))
+        self.position, self._entered = Position(iteration, self._map(resumed, firsts)), None
 
     def warm_up(self, sweeps: int) -> Iterator[int]:
         """Make `sweeps` sweeps that tune. Yields the length of each round."""
         phase, kernels = self._chain.warmup, self._kernels.warmup
         if phase is not None and kernels is not None:
             run = PhaseRun(phase, self._chain.keep, kernels, 0, {}, self._stopped)
-            yield from self._rounds(run, sweeps, enter=True)
+            yield from self._rounds(phase, run, sweeps)
 
-    def sample(self, sweeps: int, draws: dict[str, np.ndarray]) -> Iterator[int]:
-        """Make `sweeps` sweeps that fill `draws`. Yields the length of each round."""
-        chain, origin = self._chain, self.position.iteration
-        kernels = self._kernels.sampling
+    def sample(
+        self, sweeps: int, draws: Mapping[str, Sink], origin: int | None = None
+    ) -> Iterator[int]:
+        """Make `sweeps` sweeps that fill `draws`. Yields the length of each round.
+
+        The sweeps for draw 0 begin at iteration `origin`: by default, where the chains stand.
+        """
+        chain, kernels = self._chain, self._kernels.sampling
+        origin = self.position.iteration if origin is None else origin
         run = PhaseRun(chain.sampling, chain.keep, kernels, origin, draws, self._stopped)
         self.not_finite = run.not_finite
-        yield from self._rounds(run, sweeps, enter=chain.warmup is not chain.sampling)
+        yield from self._rounds(chain.sampling, run, sweeps)
 
     def stacked(self, part: Callable[[Group], Any]) -> Any:
         """A part of every group, as NumPy arrays with one leading axis for the chains."""
@@ -72,10 +96,10 @@ class Runner:
         parts = [without_keys(part(group)) for group in self.position.groups]
         return jax.tree.map(lambda *leaves: join(leaves)[: self._num_chains], *parts)
 
-    def _rounds(self, run: PhaseRun, sweeps: int, enter: bool) -> Iterator[int]:
+    def _rounds(self, phase: Phase, run: PhaseRun, sweeps: int) -> Iterator[int]:
         origin, groups = self.position
-        if enter:
-            self.position = Position(origin, self._map(run.enter, groups))
+        if self._entered is not phase:
+            self.position, self._entered = Position(origin, self._map(run.enter, groups)), phase
         target = _ROUND_SECONDS + _SECONDS_PER_GROUP * len(groups) / self.workers
         length, end, block = 1, origin + sweeps, run.loop.stages.block
         while (low := self.position.iteration) < end:
@@ -94,7 +118,7 @@ class Runner:
             waiting.put(index)
 
         def work() -> None:
-            with jax.enable_x64(True):  # The setting belongs to a thread.
+            with jax.enable_x64(self._is_wide):  # The setting belongs to a thread.
                 while not self._stopped.is_set():
                     try:
                         index = waiting.get_nowait()

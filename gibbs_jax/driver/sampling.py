@@ -2,29 +2,27 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from gibbs_jax.driver.failure import NaNError, with_cause
 from gibbs_jax.driver.guards import allocate_draws, check_data, warn_about
-from gibbs_jax.driver.kernels import kernels_for
-from gibbs_jax.driver.layout import available_cores
 from gibbs_jax.driver.runner import Runner
+from gibbs_jax.driver.session import precision, progress_bar, runner_for
 from gibbs_jax.engine import Sampler, Sweep, graph
-from gibbs_jax.engine.compiling import default_platform
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, named_leaves, with_keys, without_keys
 from gibbs_jax.engine.step import Key, State, Step, as_pytree, report
 from gibbs_jax.engine.tracing import Chain, Tracer, check_counts, check_length, checked_key
 from gibbs_jax.fit import Fit, Seconds
+from gibbs_jax.labels import labels_of
 
 
 def sample(
@@ -38,6 +36,8 @@ def sample(
     thinning: int = 1,
     keep: Sequence[str] | str | None = None,
     init: Any = None,
+    dtype: DTypeLike = np.float64,
+    devices: Sequence[jax.Device] | None = None,
     progress: bool = True,
 ) -> Fit:
     """Draw from the posterior of a NumPyro model, or run a `Sampler`, in float64 on all cores.
@@ -54,13 +54,15 @@ def sample(
         thinning: Keep the last of every `thinning` sweeps.
         keep: The names of the sites to store; by default, all.
         init: Starting values for some or all of a model's sites.
+        dtype: The width of floats, float64 or float32.
+        devices: The devices to share the chains among.
         progress: Whether to show a progress bar on standard error.
     """
     began = time.perf_counter()
     check_counts(num_samples=num_samples, num_chains=num_chains, thinning=thinning)
-    with jax.enable_x64(True), ExitStack() as stack:
+    with precision(dtype), ExitStack() as stack:
         key = checked_key(key)
-        sampler = _as_sampler(model, data, init).in_float64()
+        sampler = _as_sampler(model, data, init).in_working_precision()
         num_warmup = sampler.default_warmup if num_warmup is None else num_warmup
         check_counts(num_warmup=num_warmup)
         num_warmup, num_samples, num_chains, thinning = map(
@@ -71,20 +73,14 @@ def sample(
         draws = allocate_draws(chain.keep.code.outputs, state, num_chains, num_samples)
         check_length(num_warmup + num_samples * thinning)
 
-        _keep_scratch_memory()
-        cores = available_cores()
-        pool = stack.enter_context(_threads(cores))
-        kernels = kernels_for(chain, num_chains, thinning, default_platform(), cores, pool)
-        runner = Runner(chain, kernels, num_chains, pool, cores)
-        if kernels.uses_lapack and runner.workers > 1:
-            stack.enter_context(_blas_threads().limit(limits=1, user_api="blas"))
+        runner = stack.enter_context(runner_for(chain, num_chains, thinning, devices))
         runner.start(key)
         _check_starts(sampler, chain, runner, num_chains)
 
         compiled = warmed = time.perf_counter()
         interrupted = False
         try:
-            with _progress(num_warmup + num_samples * thinning, progress) as show:
+            with progress_bar(num_warmup + num_samples * thinning, progress) as show:
                 show("Warming up", runner.warm_up(num_warmup))
                 warmed = time.perf_counter()
                 show("Sampling", runner.sample(num_samples * thinning, draws))
@@ -109,21 +105,15 @@ def sample(
             thinning=thinning,
             seconds=seconds,
             interrupted=interrupted,
+            model=sampler.model,
+            data=sampler.data,
+            labels=labels_of(sampler.model, sampler.data),
         )
     if interrupted:
         message = f"Interrupted: returning the first {fit.num_samples:,} draws of each chain."
         warnings.warn(message, stacklevel=2)
-    warn_about(fit, _moving_sites(chain, kernels.sampling.loop.stages.moves), runner.not_finite)
+    warn_about(fit, _moving_sites(chain, runner.moves), runner.not_finite)
     return fit
-
-
-def _keep_scratch_memory() -> None:
-    """Free one large block, after which glibc keeps freed blocks up to that size for reuse.
-
-    XLA's kernels allocate scratch space at every call. Taking it from the system each time made a
-    sweep up to four times as slow. The block is never touched, so it costs no memory.
-    """
-    np.empty(2**25 - 2**16, np.uint8)
 
 
 def _as_sampler(model: Any, data: Mapping[str, Any] | None, init: Any) -> Sampler:
@@ -204,40 +194,3 @@ def _stats(sweep: Step, state: State, last_state: State, num_chains: int) -> dic
     figures = graph.trace(jax.vmap(one_chain, axis_size=num_chains), inputs)
     env = dict(zip(jax.tree.leaves(inputs), jax.tree.leaves(last_state), strict=True))
     return {name: np.array(value) for name, value in fold(figures, env).items()}
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(count, thread_name_prefix="gibbs-jax")
-    try:
-        yield pool
-    finally:
-        pool.shutdown(wait=False)  # Ctrl-C does not wait for a slow sweep.
-
-
-@cache
-def _blas_threads() -> Any:
-    """BLAS starts threads of its own for each call, which would fight the chains for the cores."""
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
-@contextmanager
-def _progress(sweeps: int, shown: bool) -> Iterator[Callable[[str, Iterator[int]], None]]:
-    """Gives a function that works through a phase's rounds, under a progress bar or not."""
-    if not shown:
-        yield partial(_work_through, None)
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=sweeps, unit=" sweeps", unit_scale=True) as bar:
-        yield partial(_work_through, bar)
-
-
-def _work_through(bar: Any, label: str, rounds: Iterator[int]) -> None:
-    if bar is not None:
-        bar.set_description(label, refresh=False)
-    for sweeps in rounds:
-        if bar is not None:
-            bar.update(sweeps)

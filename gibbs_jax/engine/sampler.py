@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial, register_pytree_node_class
 
-from gibbs_jax.engine.state import is_float, named_leaves, strongly_typed, upcast
+from gibbs_jax.engine.state import in_default_float, is_float, named_leaves, strongly_typed
 from gibbs_jax.engine.step import Key, State, Step, as_pytree, tuning, without_bookkeeping
 
 Values = Callable[[State], dict[str, jax.Array]]
@@ -60,10 +60,20 @@ class Sampler:
     def values(self) -> Values:
         return Partial(_sites) if self._parts[3] is None else self._parts[3]
 
-    def in_float64(self) -> "Sampler":
-        """This sampler with its data and its start in float64. Call under `jax.enable_x64`."""
-        init, *others = upcast(self._parts)
-        return self.tree_unflatten(None, (Partial(_start_in_float64, init), *others))
+    @property
+    def model(self) -> Callable[..., Any] | None:
+        """The NumPyro model that the sampler was derived from, if any."""
+        return None
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """That model's keyword arguments."""
+        return {}
+
+    def in_working_precision(self) -> "Sampler":
+        """This sampler with its data and its start in JAX's current default widths."""
+        init, *others = in_default_float(self._parts)
+        return self.tree_unflatten(None, (Partial(_start_in_default_widths, init), *others))
 
     def select(self, names: tuple[str, ...] | None) -> Values:
         """A function from the state to the named values; None means all of them."""
@@ -96,10 +106,10 @@ def _fixed_start(state: State, key: Key) -> State:
     return strongly_typed(state)
 
 
-def _start_in_float64(init: Callable[[Key], State], key: Key) -> State:
+def _start_in_default_widths(init: Callable[[Key], State], key: Key) -> State:
     # Arrays made before x64 was switched on have 32 bits, but what the steps return will have 64.
-    state = upcast(strongly_typed(init(key)))
-    return jax.tree.map(lambda x: x.astype(np.int64) if x.dtype == np.int32 else x, state)
+    state = in_default_float(strongly_typed(init(key)))
+    return jax.tree.map(lambda x: x.astype(int) if x.dtype == np.int32 else x, state)
 
 
 def _sites(state: State) -> dict[str, jax.Array]:

@@ -78,17 +78,16 @@ def nbytes(arrays: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
-def upcast(tree: Any) -> Any:
-    """`tree` with its float arrays in float64. Concrete arrays are converted on the host."""
+def in_default_float(tree: Any) -> Any:
+    """`tree` with its floats in JAX's current width. Concrete arrays are converted on the host."""
+    real = jnp.result_type(float)
 
-    def widened(leaf: Any) -> Any:
-        if not is_float(leaf) or leaf.dtype == np.float64:
+    def cast(leaf: Any) -> Any:
+        if not is_float(leaf) or leaf.dtype == real:
             return leaf
-        if isinstance(leaf, jax.core.Tracer):
-            return leaf.astype(np.float64)
-        return np.asarray(leaf, np.float64)
+        return leaf.astype(real) if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, real)
 
-    return jax.tree.map(widened, tree)
+    return jax.tree.map(cast, tree)
 
 
 def checked_update(who: str, before: State, after: State, *, whole: bool = True) -> State:

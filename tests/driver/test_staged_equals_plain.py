@@ -82,7 +82,7 @@ def test_a_chains_draws_depend_on_neither_groups_nor_cores_nor_rounds(monkeypatc
     sampler = gj.Sampler(START, sweep, values=lambda state: {"z": state["x"] @ DATA.T})
 
     def draws(num_chains, cores):
-        monkeypatch.setattr("gibbs_jax.driver.sampling.available_cores", lambda: cores)
+        monkeypatch.setattr("gibbs_jax.driver.session.available_cores", lambda: cores)
         return gj.sample(0, sampler, num_chains=num_chains, progress=False).draws["z"]
 
     few, grouped = draws(3, cores=1), draws(67, cores=2)

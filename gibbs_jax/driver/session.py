@@ -1,0 +1,80 @@
+"""What surrounds a run on the host: its float width, its threads and its progress bar."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from gibbs_jax.driver.kernels import kernels_for
+from gibbs_jax.driver.layout import available_cores
+from gibbs_jax.driver.runner import Runner
+from gibbs_jax.engine.compiling import default_platform
+from gibbs_jax.engine.tracing import Chain
+
+
+def precision(dtype: DTypeLike) -> AbstractContextManager:
+    """Makes `dtype` the default float of this thread, whatever JAX's global flag says."""
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float64 or float32, not {np.dtype(dtype)}.")
+    return jax.enable_x64(np.dtype(dtype) == np.float64)
+
+
+@contextmanager
+def runner_for(
+    chain: Chain, num_chains: int, thinning: int, devices: Sequence[jax.Device] | None = None
+) -> Iterator[Runner]:
+    """A runner with its programs compiled. It has no chains until `start` or `resume`."""
+    _keep_scratch_memory()
+    cores = available_cores()
+    with ExitStack() as stack:
+        pool = ThreadPoolExecutor(cores, thread_name_prefix="gibbs-jax")
+        stack.callback(pool.shutdown, wait=False)  # Ctrl-C does not wait for a slow sweep.
+        kernels = kernels_for(chain, num_chains, thinning, default_platform(), cores, pool)
+        runner = Runner(chain, kernels, num_chains, pool, cores)
+        if kernels.uses_lapack and runner.workers > 1:
+            stack.enter_context(_blas_threads().limit(limits=1, user_api="blas"))
+        yield runner
+
+
+@contextmanager
+def progress_bar(
+    total: int, shown: bool, unit: str = "sweeps"
+) -> Iterator[Callable[[str, Iterable[int]], None]]:
+    """Gives a function that works through a phase's rounds, under a progress bar or not."""
+    if not shown:
+        yield partial(_work_through, None)
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit=f" {unit}", unit_scale=True) as bar:
+        yield partial(_work_through, bar)
+
+
+def _work_through(bar: Any, label: str, rounds: Iterable[int]) -> None:
+    if bar is not None:
+        bar.set_description(label, refresh=False)
+    for done in rounds:
+        if bar is not None:
+            bar.update(done)
+
+
+def _keep_scratch_memory() -> None:
+    """Free one large block, after which glibc keeps freed blocks up to that size for reuse.
+
+    XLA's kernels allocate scratch space at every call. Taking it from the system each time made a
+    sweep up to four times as slow. The block is never touched, so it costs no memory.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
+@cache
+def _blas_threads() -> Any:
+    """BLAS starts threads of its own for each call, which would fight the chains for the cores."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

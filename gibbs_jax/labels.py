@@ -1,0 +1,29 @@
+"""What a model says about its sites, for people: names of axes and elements, and its priors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Text only, so that it can be saved with a fit. It never changes a draw.
+
+    Attributes:
+        dims: For a site, a name for each of its axes.
+        coords: For an axis, a name for each position along it.
+        priors: For a site or element, its prior in words. Summaries print these.
+        hidden: Working sites. They are stored, but left out of summaries, plots and checks,
+            because other sites report the same thing in a form that chains can be compared on.
+    """
+
+    dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    coords: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    priors: Mapping[str, str] = field(default_factory=dict)
+    hidden: tuple[str, ...] = ()
+
+
+def labels_of(model: Callable[..., Any] | None, data: Mapping[str, Any]) -> Labels:
+    """What `model.labels(**data)` returns, if the model has that attribute."""
+    describe = getattr(model, "labels", None)
+    return describe(**data) if callable(describe) else Labels()
