@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -74,10 +75,32 @@ class Fit:
         return summarize(self.draws, start=self.num_warmup + self.thinning, thinning=self.thinning)
 
     def plot(self, kind: str = "trace", sites: Sequence[str] | None = None) -> "Figure":
-        """A matplotlib figure of the draws; see `gibbs_jax.diagnostics.plot` for the kinds."""
+        """A matplotlib figure: "predictive", or a kind that `gibbs_jax.diagnostics.plot` lists."""
+        if kind == "predictive":
+            from gibbs_jax.interop.predictive import plot_predictive
+
+            return plot_predictive(self, sites)
         from gibbs_jax.diagnostics import plot
 
         return plot(self.draws, kind=kind, sites=sites)
+
+    def to_arviz(self, **options: Any) -> Any:
+        """The fit in ArviZ's form; `gibbs_jax.interop.arviz.to_arviz` lists the options."""
+        from gibbs_jax.interop.arviz import to_arviz
+
+        return to_arviz(self, **options)
+
+    def to_csv(self, path: str | PathLike[str], **options: Any) -> Any:
+        """Write the draws as one CSV table."""
+        from gibbs_jax.interop.tables import write_csv
+
+        return write_csv(self, path, **options)
+
+    def to_coda(self, stem: str | PathLike[str], **options: Any) -> Any:
+        """Write the draws as the index and chain files that R's `coda::read.coda` reads."""
+        from gibbs_jax.interop.tables import write_coda
+
+        return write_coda(self, stem, **options)
 
     def __repr__(self) -> str:
         sites = ", ".join(

@@ -98,7 +98,8 @@ def warn_about(fit: Fit, moving: list[str], not_finite: set[str]) -> None:
     for name, counts in fit.stats.items():
         if name.endswith(("divergences", "failures")) and counts.sum() > 0:
             problems.append(f"{name}: {counts.sum():,.0f}. The draws may be biased.")
-    judged = {name: fit.draws[name] for name in moving if name not in not_finite}
+    exempt = {*not_finite, *fit.labels.hidden}
+    judged = {name: fit.draws[name] for name in moving if name not in exempt}
     unmixed = convergence_problems(judged) if judged and fit.num_samples else []
     problems = [problem for problem in problems if problem] + unmixed
     if len(problems) > _MAX_LINES:
