@@ -26,6 +26,7 @@ from gibbs_jax.diagnostics import convergence_problems, ess_mean, plot_overlay
 from gibbs_jax.diagnostics.elements import checked
 from gibbs_jax.diagnostics.plots import Sites
 from gibbs_jax.diagnostics.tables import Table
+from gibbs_jax.labels import labels_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -80,6 +81,7 @@ def cross_check(
 
     Means, sds, quantiles, cross-moments and the log density are compared in units of Monte Carlo
     error. `fit` may also be a dict of draws. The options set the size of the NUTS run.
+    Sites that the model's labels hide count only through the log density.
     """
     given = checked(fit if isinstance(fit, Mapping) else fit.draws)
     chains, length = next((x.shape[:2] for x in given.values()), (1, 1))
@@ -87,13 +89,18 @@ def cross_check(
     given = {site: values[:, ::stride] for site, values in given.items()}
     with jax.enable_x64(True):
         joint = JointDensity(model, data)
-    if problems := convergence_problems({n: x for n, x in given.items() if n in joint.unknowns}):
+    labels = getattr(fit, "labels", None) or labels_of(model, data or {})
+    shown = [site for site in given if site in joint.unknowns and site not in labels.hidden]
+    if problems := convergence_problems({site: given[site] for site in shown}):
         reason = f"The fit has not converged, so run it for longer. {' '.join(problems[:3])}"
         return CrossCheck(TITLE, "inconclusive", reason)
     try:
         sizes = {"num_samples": num_samples, "num_warmup": num_warmup, "num_chains": num_chains}
         reference, diverged = run_nuts(key, model, data, **sizes)
-        ours, theirs = _comparable(joint, given, reference)
+        ours, theirs = (
+            {site: values for site, values in side.items() if site not in labels.hidden}
+            for side in _comparable(joint, given, reference)
+        )
         evidence = weigh(_differences(ours, theirs), FALSE_ALARM_RATE)
     except (TooManyDiscreteElements, Inconclusive) as error:
         return CrossCheck(TITLE, "inconclusive", str(error))

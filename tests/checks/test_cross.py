@@ -1,3 +1,4 @@
+from functools import partial
 from io import BytesIO
 
 import jax
@@ -10,6 +11,7 @@ from scipy import stats
 
 import gibbs_jax as gj
 from gibbs_jax.checks import NutsRun, cross, run_nuts
+from gibbs_jax.labels import Labels
 
 
 def model():
@@ -105,3 +107,18 @@ def test_too_many_labels_are_inconclusive_at_once():
     report = gj.cross_check(0, labels, None, fit)
     assert report.verdict == "inconclusive"
     assert "1,001 discrete elements" in report.reason
+
+
+def test_hidden_sites_of_a_model_that_holds_its_data_are_left_out():
+    def either_sign(y):
+        root = numpyro.sample("root", dist.Normal(0, 3))
+        numpyro.sample("y", dist.Normal(numpyro.deterministic("size", abs(root)), 0.3), obs=y)
+
+    bound = partial(either_sign, y=np.array([3.0]))
+    bound.labels = lambda: Labels(hidden=("root",))
+    precision = 1 / 9 + 1 / 0.09
+    size = np.random.default_rng(0).normal(3 / 0.09 / precision, precision**-0.5, (4, 2000))
+    root = size * np.array([[1], [-1], [1], [1]])
+    report = gj.cross_check(0, bound, None, {"root": root, "size": size})
+    assert report.passed, report
+    assert set(report.draws) == {"size", "log density"}
