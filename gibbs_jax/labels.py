@@ -1,6 +1,6 @@
 """What a model says about its sites, for people: names of axes and elements, and its priors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,17 @@ class Labels:
     coords: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     priors: Mapping[str, str] = field(default_factory=dict)
     hidden: tuple[str, ...] = ()
+
+    def positions(self, site: str, shape: tuple[int, ...]) -> list[Sequence[str] | range]:
+        """For each axis of a site, the names of its positions, or else their numbers from 0.
+
+        Names that do not fit the site, as after a user has sliced its draws, are never applied.
+        """
+        dims = self.dims.get(site, ())
+        if len(dims) != len(shape):
+            return [range(size) for size in shape]
+        named = zip((self.coords.get(dim, ()) for dim in dims), shape, strict=True)
+        return [names if len(names) == size else range(size) for names, size in named]
 
 
 def labels_of(model: Callable[..., Any] | None, data: Mapping[str, Any]) -> Labels:

@@ -8,8 +8,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from gibbs_jax.diagnostics.elements import BLOCK_VALUES, Draws, checked, element_name, take
+from gibbs_jax.diagnostics.elements import BLOCK_VALUES, Draws, chosen, element_name, take
 from gibbs_jax.diagnostics.mixing import Mixing
+from gibbs_jax.labels import Labels
 
 MIN_ESS = 100
 MIN_RHAT_LIMIT = 1.01
@@ -20,12 +21,13 @@ SUSPECTS = 4
 ROUGH_DRAWS, FINE_DRAWS, VERDICT_DRAWS = 256, 4096, 32768
 
 
-def convergence_problems(draws: Draws) -> list[str]:
+def convergence_problems(draws: Draws, labels: Labels | None = None) -> list[str]:
     """One line for each site that is stuck or has not mixed; empty if all is well."""
-    sites = {site: values for site, values in checked(draws).items() if values.size}
+    hidden = labels.hidden if labels else ()
+    sites = {site: v for site, v in chosen(draws, None, None).items() if site not in hidden}
     elements = sum(values[0, 0].size for values in sites.values())
     with np.errstate(all="ignore"):
-        found = {site: _problem(site, values, elements) for site, values in sites.items()}
+        found = {site: _problem(site, values, elements, labels) for site, values in sites.items()}
     return [f"Site '{site}': {problem}." for site, problem in found.items() if problem]
 
 
@@ -40,7 +42,7 @@ def rhat_limit(chains: int, elements: int) -> float:
     return max(MIN_RHAT_LIMIT, (1 + ratio / max(10, 200 / chains)) ** 0.5)
 
 
-def _problem(site: str, values: np.ndarray, elements: int) -> str | None:
+def _problem(site: str, values: np.ndarray, elements: int, labels: Labels | None) -> str | None:
     chains, draws = values.shape[:2]
     if draws < MIN_DRAWS:
         return f"{draws} draws a chain are too few to judge convergence"
@@ -65,8 +67,8 @@ def _problem(site: str, values: np.ndarray, elements: int) -> str | None:
         index = candidates[worst]
         series = take(_thinned(values, max(128, VERDICT_DRAWS // chains)), index)
         if fault := _verdict(series.astype(float), limit, continuous):
-            subject = element_name(site, values.shape[2:], index) if values.ndim > 2 else "it"
-            return f"{subject} {fault}"
+            name = element_name(site, values.shape[2:], index, labels)
+            return f"{name if values.ndim > 2 else 'it'} {fault}"
     return None
 
 

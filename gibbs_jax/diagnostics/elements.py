@@ -1,11 +1,15 @@
 """Sites as collections of named scalar series."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gibbs_jax.labels import Labels
+
 Draws = Mapping[str, ArrayLike]
+Sites = str | Sequence[str] | None
 
 # Series are worked on in blocks of about this many values, which stay in the cache.
 BLOCK_VALUES = 2**17
@@ -36,17 +40,47 @@ def checked(draws: Draws) -> dict[str, np.ndarray]:
     return sites
 
 
-def element_name(site: str, shape: tuple[int, ...], flat_index: int) -> str:
-    """Such as `beta[2,0]`, or the site's own name for a scalar."""
+def element_name(
+    site: str, shape: tuple[int, ...], flat_index: int, labels: Labels | None = None
+) -> str:
+    """Such as `beta[2,0]` or `beta[age]`, or the site's own name for a scalar."""
     if not shape:
         return site
-    return f"{site}[{','.join(map(str, np.unravel_index(flat_index, shape)))}]"
+    axes = zip(
+        (labels or Labels()).positions(site, shape),
+        np.unravel_index(flat_index, shape),
+        strict=True,
+    )
+    return f"{site}[{','.join(str(names[index]) for names, index in axes)}]"
 
 
-def element_names(site: str, shape: tuple[int, ...]) -> list[str]:
+def element_names(site: str, shape: tuple[int, ...], labels: Labels | None = None) -> list[str]:
     if not shape:
         return [site]
-    return [f"{site}[{','.join(map(str, index))}]" for index in np.ndindex(shape)]
+    axes = [map(str, names) for names in (labels or Labels()).positions(site, shape)]
+    return [f"{site}[{','.join(index)}]" for index in product(*axes)]
+
+
+def site_names(draws: Draws, sites: Sites, labels: Labels | None) -> list[str]:
+    """The names asked for. By default, the sites that are not hidden, unless all of them are."""
+    if sites is not None:
+        return [sites] if isinstance(sites, str) else list(dict.fromkeys(sites))
+    hidden = labels.hidden if labels else ()
+    return [site for site in draws if site not in hidden] or list(draws)
+
+
+def chosen(draws: Draws, sites: Sites, labels: Labels | None) -> dict[str, np.ndarray]:
+    """The checked draws of `site_names`, less the sites that have no elements."""
+    arrays = checked(draws)
+    names = site_names(arrays, sites, labels)
+    for name in names:
+        if name not in arrays:
+            raise unknown_site(name, arrays)
+    return {name: arrays[name] for name in names if arrays[name].size}
+
+
+def unknown_site(name: str, known: Iterable[str]) -> ValueError:
+    return ValueError(f"There is no site {name!r}. The sites are {', '.join(known)}.")
 
 
 def take(values: np.ndarray, flat_index: ArrayLike) -> np.ndarray:

@@ -1,17 +1,26 @@
 """Pictures of draws. Each function returns a matplotlib figure and leaves pyplot alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gibbs_jax.diagnostics import panels
-from gibbs_jax.diagnostics.elements import Draws, checked, element_name, take
+from gibbs_jax.diagnostics.elements import (
+    Draws,
+    Sites,
+    checked,
+    element_name,
+    element_names,
+    site_names,
+    take,
+    unknown_site,
+)
+from gibbs_jax.labels import Labels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Sites = str | Sequence[str] | None
 Series = dict[str, np.ndarray]
 
 MAX_ELEMENTS = {"trace": 8, "autocorrelation": 12, "rank": 12, "pair": 5}
@@ -19,7 +28,9 @@ MAX_NAMED_ELEMENTS = {"trace": 40, "autocorrelation": 60, "rank": 60, "pair": 10
 KINDS = tuple(MAX_ELEMENTS)
 
 
-def plot(draws: Draws, kind: str = "trace", sites: Sites = None) -> "Figure":
+def plot(
+    draws: Draws, kind: str = "trace", sites: Sites = None, labels: Labels | None = None
+) -> "Figure":
     """Draw "trace" (with densities), "autocorrelation", "rank" or "pair" plots.
 
     `sites` names sites or elements, such as `["sigma", "beta[3]"]`. When there are too many
@@ -29,7 +40,7 @@ def plot(draws: Draws, kind: str = "trace", sites: Sites = None) -> "Figure":
         raise ValueError(f"There is no plot of kind {kind!r}. Choose from {', '.join(KINDS)}.")
     named = 0 if sites is None or isinstance(sites, str) else len(sites)
     limit = min(max(MAX_ELEMENTS[kind], named), MAX_NAMED_ELEMENTS[kind])
-    series, total = _select(draws, sites, limit)
+    series, total = _select(draws, sites, limit, labels)
     layout = {
         "trace": _traces,
         "autocorrelation": _autocorrelations,
@@ -46,9 +57,11 @@ def plot(draws: Draws, kind: str = "trace", sites: Sites = None) -> "Figure":
     return figure
 
 
-def plot_overlay(runs: Mapping[str, Draws], sites: Sites = None) -> "Figure":
+def plot_overlay(
+    runs: Mapping[str, Draws], sites: Sites = None, labels: Labels | None = None
+) -> "Figure":
     """The marginal densities of several labelled runs, drawn over each other."""
-    chosen = [_select(draws, sites, MAX_ELEMENTS["rank"])[0] for draws in runs.values()]
+    chosen = [_select(draws, sites, MAX_ELEMENTS["rank"], labels)[0] for draws in runs.values()]
     figure, grid = _wrapped(len(chosen[0]))
     for axes, name in zip(grid, chosen[0], strict=True):
         panels.densities(axes, [series[name].ravel() for series in chosen])
@@ -58,12 +71,14 @@ def plot_overlay(runs: Mapping[str, Draws], sites: Sites = None) -> "Figure":
     return figure
 
 
-def plot_path(draws: Draws, sites: Sites = None, sweeps: int = 15) -> "Figure":
+def plot_path(
+    draws: Draws, sites: Sites = None, sweeps: int = 15, labels: Labels | None = None
+) -> "Figure":
     """The first chain's first sweeps over the joint density of two elements, an axis at a time.
 
     Name the two in the order that the sweep updates them, and pass draws that are not thinned.
     """
-    series, total = _select(draws, sites, 2)
+    series, total = _select(draws, sites, 2, labels)
     if total != 2:
         raise ValueError(
             f"A path needs exactly two elements, not {total}. Name them in the order of their "
@@ -85,11 +100,10 @@ def plot_path(draws: Draws, sites: Sites = None, sweeps: int = 15) -> "Figure":
     return figure
 
 
-def _select(draws: Draws, sites: Sites, limit: int) -> tuple[Series, int]:
+def _select(draws: Draws, sites: Sites, limit: int, labels: Labels | None) -> tuple[Series, int]:
     """At most `limit` named series, shared evenly among the sites, and how many were asked for."""
     arrays = checked(draws)
-    names = list(arrays) if sites is None else [sites] if isinstance(sites, str) else sites
-    wanted = [_resolve(name, arrays) for name in dict.fromkeys(names)]
+    wanted = [_resolve(name, arrays, labels) for name in site_names(arrays, sites, labels)]
     turns = sorted(
         (turn, place)
         for place, (_, indices) in enumerate(wanted)
@@ -98,7 +112,7 @@ def _select(draws: Draws, sites: Sites, limit: int) -> tuple[Series, int]:
     series = {}
     for place, turn in sorted((place, turn) for turn, place in turns[:limit]):
         site, indices = wanted[place]
-        name = element_name(site, arrays[site].shape[2:], indices[turn])
+        name = element_name(site, arrays[site].shape[2:], indices[turn], labels)
         series[name] = take(arrays[site], indices[turn]).astype(float)
         if not np.isfinite(series[name]).all():
             raise ValueError(f"{name} has draws that are not finite. Leave it out with `sites=`.")
@@ -107,19 +121,27 @@ def _select(draws: Draws, sites: Sites, limit: int) -> tuple[Series, int]:
     return series, sum(len(indices) for _, indices in wanted)
 
 
-def _resolve(name: str, arrays: Series) -> tuple[str, range]:
-    """The site and flat indices that a site's or an element's name stands for."""
+def _resolve(name: str, arrays: Series, labels: Labels | None) -> tuple[str, range]:
+    """The site and flat indices that a site's or an element's name stands for.
+
+    An element goes by the name that the summary prints, or failing that by its position.
+    """
     if name in arrays:
         return name, range(arrays[name][0, 0].size)
-    site, _, index = name.removesuffix("]").rpartition("[")
-    if site not in arrays:
-        raise ValueError(f"There is no site {name!r}. The sites are {', '.join(arrays)}.")
+    site = max((site for site in arrays if name.startswith(f"{site}[")), key=len, default=None)
+    if site is None:
+        raise unknown_site(name.partition("[")[0], arrays)
     shape = arrays[site].shape[2:]
+    names = element_names(site, shape, labels)
+    if name in names:
+        return site, range(names.index(name), names.index(name) + 1)
     try:
+        index = name.removeprefix(f"{site}[").removesuffix("]")
         flat = int(np.ravel_multi_index(tuple(int(i) for i in index.split(",")), shape))
     except ValueError:
         raise ValueError(
-            f"There is no element {name!r}: site '{site}' has shape {shape}, indexed from 0."
+            f"There is no element {name!r}: site '{site}' has shape {shape}, indexed from 0, "
+            f"with elements such as {', '.join(names[:3])}."
         ) from None
     return site, range(flat, flat + 1)
 

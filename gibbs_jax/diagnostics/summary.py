@@ -1,15 +1,16 @@
 """The table of posterior statistics, for a terminal, a notebook or a data frame."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gibbs_jax.diagnostics.elements import Draws, blocks, checked, element_names, standardized
+from gibbs_jax.diagnostics.elements import Draws, Sites, blocks, chosen, element_names, standardized
 from gibbs_jax.diagnostics.mixing import Mixing, quantile
 from gibbs_jax.diagnostics.spectrum import spectral_se
 from gibbs_jax.diagnostics.tables import Table, html_table, text_table
+from gibbs_jax.labels import Labels
 
 if TYPE_CHECKING:
     import pandas
@@ -34,6 +35,7 @@ class Summary:
     num_samples: int
     start: int = 1
     thinning: int = 1
+    labels: Labels = field(default_factory=Labels)
 
     def __getitem__(self, site: str) -> dict[str, np.ndarray]:
         return self.statistics[site]
@@ -50,6 +52,8 @@ class Summary:
         tables, note = self._tables(max_rows)
         parts = ["\n".join(self._header())]
         parts += [f"{title}\n\n{text_table(table)}" for title, table in tables.items()]
+        if priors := self._priors(max_rows):
+            note.append("Priors:\n\n" + "\n".join(priors))
         return "\n\n".join(parts + note)
 
     def __repr__(self) -> str:
@@ -59,7 +63,16 @@ class Summary:
         tables, note = self._tables(MAX_ROWS)
         parts = [f"<p>{'<br>'.join(self._header())}</p>"]
         parts += [f"<p><b>{title}</b></p>{html_table(table)}" for title, table in tables.items()]
-        return "\n".join(parts + [f"<p>{escape(line)}</p>" for line in note])
+        parts += [f"<p>{escape(line)}</p>" for line in note]
+        if priors := self._priors(MAX_ROWS):
+            parts.append(f"<p><b>Priors:</b></p><p>{'<br>'.join(map(escape, priors))}</p>")
+        return "\n".join(parts)
+
+    def _priors(self, max_rows: int | None) -> list[str]:
+        lines = [f"{name} ~ {prior}" for name, prior in self.labels.priors.items()]
+        if max_rows is not None and len(lines) > max_rows:
+            lines[max_rows:] = [f"And {len(lines) - max_rows:,} more, in `labels.priors`."]
+        return lines
 
     def _header(self) -> list[str]:
         end = self.start + (self.num_samples - 1) * self.thinning
@@ -72,7 +85,8 @@ class Summary:
 
     def _flat(self) -> tuple[list[str], dict[str, np.ndarray]]:
         sites = self.statistics
-        names = [name for site in sites for name in element_names(site, sites[site]["mean"].shape)]
+        shapes = {site: table["mean"].shape for site, table in sites.items()}
+        names = [name for site in sites for name in element_names(site, shapes[site], self.labels)]
         return names, {
             column: np.concatenate([np.ravel(site[column]) for site in sites.values()])
             for column in COLUMNS
@@ -127,18 +141,28 @@ def _digits(mean: float, sd: float) -> int:
     return min(16, 4 + int(np.log10(abs(mean) / sd)))
 
 
-def summarize(draws: Draws, start: int = 1, thinning: int = 1) -> Summary:
-    """Summarise draws shaped (chain, draw, ...). `start` numbers the first stored iteration."""
-    sites = {site: values for site, values in checked(draws).items() if values.size}
-    if not sites:
+def summarize(
+    draws: Draws,
+    start: int = 1,
+    thinning: int = 1,
+    *,
+    sites: Sites = None,
+    labels: Labels | None = None,
+) -> Summary:
+    """Summarise draws shaped (chain, draw, ...). `start` numbers the first stored iteration.
+
+    `sites` names the sites to summarise: by default, all that `labels` does not hide.
+    """
+    arrays = chosen(draws, sites, labels)
+    if not arrays:
         raise ValueError("There are no draws to summarise. Keep at least one site.")
     statistics = {}
-    for site, values in sites.items():
+    for site, values in arrays.items():
         with np.errstate(all="ignore"):
             table = np.concatenate([_statistics(block) for block in blocks(values)], axis=1)
         statistics[site] = dict(zip(COLUMNS, table.reshape(-1, *values.shape[2:]), strict=True))
-    chains, samples = next(iter(sites.values())).shape[:2]
-    return Summary(statistics, chains, samples, start, thinning)
+    chains, samples = next(iter(arrays.values())).shape[:2]
+    return Summary(statistics, chains, samples, start, thinning, labels or Labels())
 
 
 def _statistics(series: np.ndarray) -> np.ndarray:
