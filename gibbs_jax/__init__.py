@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from gibbs_jax import models as models
     from gibbs_jax import random as random
     from gibbs_jax import steps as steps
+    from gibbs_jax.batch import Batch as Batch
+    from gibbs_jax.batch import pad as pad
+    from gibbs_jax.batch import sample_batch as sample_batch
+    from gibbs_jax.checks import calibrate as calibrate
     from gibbs_jax.checks import check_conditional as check_conditional
     from gibbs_jax.checks import check_joint as check_joint
     from gibbs_jax.checks import cross_check as cross_check
@@ -22,21 +26,31 @@ if TYPE_CHECKING:
     from gibbs_jax.engine import run as run
     from gibbs_jax.fit import ConvergenceWarning as ConvergenceWarning
     from gibbs_jax.fit import Fit as Fit
+    from gibbs_jax.interop.kernel import Kernel as Kernel
+    from gibbs_jax.labels import Labels as Labels
+    from gibbs_jax.storage import load as load
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that `gibbs-jax --help` does not wait for JAX.
 _HOME = {
+    "Batch": "batch",
     "ConvergenceWarning": "fit",
     "Fit": "fit",
+    "Kernel": "interop.kernel",
+    "Labels": "labels",
     "Sampler": "engine",
+    "calibrate": "checks",
     "check_conditional": "checks",
     "check_joint": "checks",
     "compose": "engine",
     "cross_check": "checks",
     "derive": "derive",
+    "load": "storage",
+    "pad": "batch",
     "run": "engine",
     "sample": "driver",
+    "sample_batch": "batch",
     "use_compilation_cache": "driver",
 }
 _PACKAGES = ("checks", "diagnostics", "models", "random", "steps")

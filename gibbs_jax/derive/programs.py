@@ -23,12 +23,16 @@ class Keyed(Program):
 
     def __call__(self, *args: Any) -> Any:
         key, *rest = args
-        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-            key = jax.random.wrap_key_data(key)
-        if key.dtype != KEY.dtype:
-            bits = jax.random.bits(key, (2,), jnp.uint32)
-            key = jax.random.wrap_key_data(bits, impl="threefry2x32")
-        return super().__call__(key, *rest)
+        return super().__call__(as_threefry(key), *rest)
+
+
+def as_threefry(key: Array) -> Array:
+    """A key of any kind, old or new style, as the kind that derived programs are traced with."""
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    if key.dtype == KEY.dtype:
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
 
 
 class Reporter:

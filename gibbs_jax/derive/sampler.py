@@ -18,6 +18,8 @@ from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
 from gibbs_jax.derive.reading.reader import read_model
 from gibbs_jax.derive.reuse import reused
 from gibbs_jax.derive.sweep import State, Sweep
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.sampler import Sampler, Values
 from gibbs_jax.engine.step import Step
 
@@ -120,6 +122,12 @@ class DerivedSampler(Sampler):
     @property
     def values(self) -> Values:
         return self._leaves[3] if self._leaves else self.select(None)
+
+    @property
+    def accepts_data(self) -> Program:
+        """A function of no arguments: whether traced data pass the checks that had to wait."""
+        checks = [valid for valid, _ in self._source.model.checks]
+        return Program.from_graph((), graph.trace(lambda x: jnp.all(jnp.array([True, *x])), checks))
 
     def select(self, names: tuple[str, ...] | None) -> Values:
         if self._leaves:

@@ -133,9 +133,9 @@ def check_normalised(statement: Statement, sites: Sequence[Site]) -> None:
         )
 
 
-def trial_point(sites: Sequence[Site]) -> dict[Node, np.ndarray]:
+def trial_point(sites: Sequence[Site], seed: int = 0) -> dict[Node, np.ndarray]:
     """Some value of each site, without symmetries, and within its bounds where those are fixed."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
 
     def trial(site: Site) -> np.ndarray:
         x = rng.uniform(0.3, 0.7, site.shape)

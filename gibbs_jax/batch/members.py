@@ -1,0 +1,137 @@
+"""The arguments that differ between the members of a batch, as arrays with a member axis."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gibbs_jax.derive.reading.arguments import snapshot
+from gibbs_jax.engine.state import in_default_float
+
+Over = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+class Members(NamedTuple):
+    """`padded` names the arrays whose rows were filled up; `lengths` counts each member's own."""
+
+    arrays: dict[str, np.ndarray]
+    padded: tuple[str, ...] = ()
+    lengths: np.ndarray | None = None
+
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def at(self, place: Any) -> dict[str, np.ndarray]:
+        return {name: array[place, ...] for name, array in self.arrays.items()}
+
+
+def pad(arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Stack arrays of unequal length. Returns them, and a mask that is true for their own rows.
+
+    The filling repeats a real row, so it lies in the support and makes no NaN.
+    """
+    rows = [np.asarray(array) for array in arrays]
+    lengths = np.array([len(array) for array in rows])
+    if not lengths.any():
+        raise ValueError("Every array is empty.")
+    joined, offsets = np.concatenate([x for x in rows if len(x)]), np.cumsum(lengths) - lengths
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    place = np.where(mask, np.arange(lengths.max()), 0) + offsets[:, None]
+    return joined[np.minimum(place, len(joined) - 1)], mask
+
+
+def stacked(over: Over, mask: str) -> Members:
+    """Check and stack what `sample_batch` was given. `mask` is the argument that marks rows."""
+    arrays, masks = {}, {}
+    for name, values in _by_argument(over).items():
+        arrays[name], own = _stacked(name, values)
+        masks |= {} if own is None else {name: own}
+    first = next(iter(arrays))
+    for name, array in arrays.items():
+        if len(array) != len(arrays[first]):
+            raise ValueError(
+                f"over[{name!r}] has {len(array):,} members, but over[{first!r}] has "
+                f"{len(arrays[first]):,}. The first axis of each must count the members; "
+                "arguments that all members share belong in `data`."
+            )
+    lengths = _common_lengths(masks)
+    if masks:
+        own = next(iter(masks.values()))
+        arrays[mask] = own & arrays[mask].astype(bool) if mask in masks else arrays.get(mask, own)
+        if arrays[mask] is not own and mask not in masks:
+            raise ValueError(f"over[{mask!r}] must have a value for each row of each member.")
+    arrays = {name: _without_nan(name, x, arrays.get(mask)) for name, x in arrays.items()}
+    return Members(in_default_float(arrays), tuple(masks), lengths)
+
+
+def _by_argument(over: Over) -> dict[str, Any]:
+    if hasattr(over, "columns"):  # A table with a row for each member.
+        over = {str(name): over[name] for name in over.columns}  # type: ignore[call-overload]
+    if isinstance(over, Sequence) and over and all(isinstance(x, Mapping) for x in over):
+        for number, member in enumerate(over):
+            if member.keys() != over[0].keys():
+                raise ValueError(
+                    f"Member {number} has the arguments {', '.join(member)}, but member 0 has "
+                    f"{', '.join(over[0])}. Give all members the same ones."
+                )
+        over = {name: [member[name] for member in over] for name in over[0]}
+    if not isinstance(over, Mapping) or not over:
+        raise ValueError(
+            "`over` must name the arguments that differ between members, as in {'y': ys} with a "
+            "row of ys for each member, or be a list with a dict for each member."
+        )
+    return dict(over)
+
+
+def _stacked(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    values = snapshot({name: list(values) if isinstance(values, tuple | range) else values})[name]
+    mask = None
+    if isinstance(values, list):
+        values = [np.asarray(x) for x in values]
+        shapes = [x.shape[1:] if x.ndim else None for x in values if x.size]
+        if odd := [shape for shape in shapes if shape != shapes[0] or shape is None]:
+            cause = "is no array of numbers" if odd[0] is None else "differs in its later axes"
+            raise ValueError(
+                f"over[{name!r}] {cause} for some members. Only the length of their first axis "
+                "may differ."
+            )
+        values, mask = pad(values)
+        mask = None if mask.all() else mask
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or not array.ndim or not len(array):
+        raise ValueError(
+            f"over[{name!r}] must hold numbers, with a first axis that counts the members, but "
+            f"it has shape {array.shape} and holds {array.dtype}."
+        )
+    return array, mask
+
+
+def _common_lengths(masks: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    lengths = {name: mask.sum(axis=1) for name, mask in masks.items()}
+    for name, own in lengths.items():
+        first = next(iter(lengths))
+        if (differs := own != lengths[first]).any():
+            member = differs.argmax()
+            raise ValueError(
+                f"Member {member} has {own[member]:,} rows of {name!r}, but "
+                f"{lengths[first][member]:,} of {first!r}. One mask serves all arguments of "
+                "unequal length. For several, fill them up yourself with gj.pad."
+            )
+    return next(iter(lengths.values()), None)
+
+
+def _without_nan(name: str, array: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """NaN in a row that the mask leaves out is only filling. Any other is refused."""
+    if array.dtype.kind != "f" or not (gaps := np.isnan(array)).any():
+        return array
+    counts = gaps
+    if mask is not None and mask.shape == array.shape[: mask.ndim] and not gaps.all():
+        counts = gaps & mask.astype(bool).reshape(mask.shape + (1,) * (array.ndim - mask.ndim))
+    if counts.any():
+        member, *element = np.argwhere(counts)[0].tolist()
+        raise ValueError(
+            f"Member {member}: {name}{element or ''} is NaN, but a batch cannot impute values "
+            "that differ between members. Leave such rows out, or mask them."
+        )
+    return np.where(gaps, array[~gaps][0], array)
