@@ -15,12 +15,14 @@ class Labels:
         priors: For a site or element, its prior in words. Summaries print these.
         hidden: Working sites. They are stored, but left out of summaries, plots and checks,
             because other sites report the same thing in a form that chains can be compared on.
+        notes: Lines that summaries print, such as how many rows were left out.
     """
 
     dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     coords: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     priors: Mapping[str, str] = field(default_factory=dict)
     hidden: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def positions(self, site: str, shape: tuple[int, ...]) -> list[Sequence[str] | range]:
         """For each axis of a site, the names of its positions, or else their numbers from 0.

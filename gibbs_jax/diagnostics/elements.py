@@ -1,6 +1,8 @@
 """Sites as collections of named scalar series."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import numpy as np
@@ -13,6 +15,7 @@ Sites = str | Sequence[str] | None
 
 # Series are worked on in blocks of about this many values, which stay in the cache.
 BLOCK_VALUES = 2**17
+MAX_THREADS = 4  # More would only wait for the interpreter's lock.
 
 
 def checked(draws: Draws) -> dict[str, np.ndarray]:
@@ -90,24 +93,36 @@ def take(values: np.ndarray, flat_index: ArrayLike) -> np.ndarray:
     return values[(..., *np.unravel_index(np.asarray(flat_index), values.shape[2:]))]
 
 
-def blocks(values: np.ndarray) -> Iterator[np.ndarray]:
-    """A site's series in float64, a few at a time, each block shaped (element, chain, draw)."""
+def over_blocks(statistic: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
+    """A statistic of a site's series, joined along its last axis. The cores share the work.
+
+    The statistic is given a few series at a time, in float64, shaped (element, chain, draw).
+    """
     flat = values.reshape(*values.shape[:2], -1)
     step = max(1, BLOCK_VALUES // (flat.shape[0] * flat.shape[1]))
-    for first in range(0, flat.shape[2], step):
-        yield np.ascontiguousarray(np.moveaxis(flat[..., first : first + step], 2, 0), dtype=float)
+
+    def of_block(first: int) -> np.ndarray:
+        # Gathered before it is turned, a block is read from memory once and not once a series.
+        block = np.ascontiguousarray(flat[..., first : first + step])
+        with np.errstate(all="ignore"):
+            return statistic(np.ascontiguousarray(np.moveaxis(block, 2, 0), dtype=float))
+
+    starts = range(0, flat.shape[2], step)
+    threads = min(MAX_THREADS, os.cpu_count() or 1, len(starts) // 4)
+    if threads < 2:
+        return np.concatenate([*map(of_block, starts)] or [np.empty(0)], axis=-1)
+    with ThreadPoolExecutor(threads) as pool:
+        return np.concatenate([*pool.map(of_block, starts)], axis=-1)
 
 
 def per_element(statistic: Callable[[np.ndarray], np.ndarray], values: ArrayLike) -> np.ndarray:
     """Map a statistic of blocks over a site; the result has the shape of one draw."""
     site = checked({"values": values})["values"]
-    with np.errstate(all="ignore"):
-        parts = [statistic(block) for block in blocks(site)]
-    return np.concatenate([np.empty(0), *parts]).reshape(site.shape[2:])[()]
+    return over_blocks(statistic, site).reshape(site.shape[2:])[()]
 
 
 def standardized(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A block moved and scaled into [-1, 1], so that squares stay in range, and the scales."""
     shifted = series - series[:, :1, :1]
-    scale = np.abs(shifted).max(axis=(1, 2))
+    scale = np.maximum(shifted.max(axis=(1, 2)), -shifted.min(axis=(1, 2))) + 0.0
     return shifted / np.where(scale > 0, scale, 1)[:, None, None], scale

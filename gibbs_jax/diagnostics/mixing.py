@@ -7,11 +7,14 @@ over elements, and series that never move give NaN at any scale.
 from functools import cached_property, lru_cache
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from gibbs_jax.diagnostics.elements import per_element, standardized
 
 MIN_DRAWS = 4
+# Most sums of autocorrelations end within a few lags, for which a transform would be wasted.
+DIRECT_LAGS = (16, 64)
 
 
 def ess_bulk(values: ArrayLike) -> np.ndarray:
@@ -42,16 +45,23 @@ class Mixing:
         self.usable = np.isfinite(series).all(axis=(1, 2))
         if series.shape[2] < MIN_DRAWS:
             self.usable[:] = False
-            self.series = np.zeros((*series.shape[:2], MIN_DRAWS))
-        self.halves = split(self.series)
+            series = np.zeros((*series.shape[:2], MIN_DRAWS))
+        self.halves = split(series)
 
     @cached_property
     def scores(self) -> np.ndarray:
-        return normal_scores(self.halves)
+        return _scores(*self._sorting).reshape(self.halves.shape)
 
     @cached_property
     def ordered(self) -> np.ndarray:
+        """Each element's draws, pooled and sorted."""
+        if self.halves.size == self.series.size:
+            return self._sorting[1]
         return np.sort(self.series.reshape(len(self.series), -1))
+
+    @cached_property
+    def _sorting(self) -> tuple[np.ndarray, np.ndarray]:
+        return _sorted(self.halves.reshape(len(self.halves), -1))
 
     def ess_bulk(self) -> np.ndarray:
         return np.where(self.usable, effective_size(self.scores), np.nan)
@@ -67,7 +77,9 @@ class Mixing:
         return np.where(self.usable, np.fmin(low, high), np.nan)
 
     def rhat(self) -> np.ndarray:
-        folded = np.abs(self.halves - np.median(self.halves, axis=(1, 2), keepdims=True))
+        ordered = self._sorting[1]
+        median = ordered[:, ordered.shape[1] // 2 - 1 :][:, :2].mean(axis=1)
+        folded = np.abs(self.halves - median[:, None, None])
         worse = np.fmax(scale_reduction(self.scores), scale_reduction(normal_scores(folded)))
         return np.where(self.usable, worse, np.nan)
 
@@ -89,17 +101,45 @@ def split(series: np.ndarray) -> np.ndarray:
 
 def normal_scores(series: np.ndarray) -> np.ndarray:
     """Replace each draw by the normal quantile of its pooled rank; ties share their mean rank."""
-    pooled = series.reshape(len(series), -1)
-    size = pooled.shape[1]
-    order = (np.argsort(pooled) + size * np.arange(len(pooled))[:, None]).ravel()
-    ordered = pooled.ravel()[order]
-    opens_run = np.concatenate([[True], ordered[1:] != ordered[:-1]])
-    opens_run[::size] = True
-    first = np.flatnonzero(opens_run)
-    length = np.diff(first, append=len(order))
-    scores = np.empty(len(order))
-    scores[order] = np.repeat(_score_of_twice_rank(size)[2 * (first % size) + length - 1], length)
-    return scores.reshape(series.shape)
+    return _scores(*_sorted(series.reshape(len(series), -1))).reshape(series.shape)
+
+
+def _sorted(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The flat indices that sort each row, and the sorted rows.
+
+    NumPy sorts integers three times as fast as it finds an order. The bits of positive floats sort
+    as integers, so their last few can carry the index. A row where those mattered is done again.
+    """
+    count, size = rows.shape
+    index_bits = (1 << (size - 1).bit_length()) - 1
+    with np.errstate(all="ignore"):
+        order = np.subtract(rows, rows.min(axis=1, keepdims=True), dtype=float).view(np.int64)
+    order &= ~index_bits
+    order |= np.arange(size)
+    order.sort()
+    order &= index_bits
+    offsets = size * np.arange(count)[:, None]
+    order += offsets
+    ordered = rows.ravel().take(order)
+    if len(again := np.flatnonzero(~(ordered[:, 1:] >= ordered[:, :-1]).all(axis=1))):
+        order[again] = np.argsort(rows[again]) + offsets[again]
+        ordered[again] = rows.ravel().take(order[again])
+    return order, ordered
+
+
+def _scores(order: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    size = order.shape[1]
+    table = _score_of_twice_rank(size)
+    scores = np.empty(order.size)
+    scores[order] = table[::2]
+    ties_next = np.zeros(order.shape, bool)
+    np.equal(ordered[:, 1:], ordered[:, :-1], out=ties_next[:, :-1])
+    ties_next = ties_next.ravel()
+    ties_previous = np.roll(ties_next, 1)
+    first, last = np.flatnonzero(ties_next != ties_previous).reshape(-1, 2).T
+    shared = np.repeat(table[first % size + last % size], last - first + 1)
+    scores[order.ravel()[ties_next | ties_previous]] = shared
+    return scores
 
 
 @lru_cache(maxsize=1)
@@ -113,8 +153,10 @@ def scale_reduction(series: np.ndarray) -> np.ndarray:
     """Gelman and Rubin's R-hat: NaN for a constant, infinite for chains frozen apart."""
     draws = series.shape[2]
     series = series - series[:, :1, :1]
-    within = series.var(axis=2, ddof=1).mean(axis=1)
-    between = series.mean(axis=2).var(axis=1, ddof=1)
+    means = series.mean(axis=2)
+    series -= means[..., None]
+    within = np.vecdot(series, series).mean(axis=1) / (draws - 1)
+    between = means.var(axis=1, ddof=1)
     return np.sqrt((draws - 1) / draws + between / within)
 
 
@@ -132,20 +174,48 @@ def autocovariance(series: np.ndarray) -> np.ndarray:
 def effective_size(series: np.ndarray) -> np.ndarray:
     """Draws over the autocorrelation time, by Geyer's initial monotone sequence."""
     count, chains, draws = series.shape
-    covariance = autocovariance(series)
+    means = series.mean(axis=2)
+    between = means.var(axis=1, ddof=1, keepdims=True)
+    time = np.full(count, np.nan)
+    todo = np.flatnonzero((series != series[:, :1, :1]).any(axis=(1, 2)))
+    for lags in (*(lags for lags in DIRECT_LAGS if lags < draws // 2), draws):
+        if not len(todo):
+            break
+        rows = slice(None) if len(todo) == count else todo
+        if lags == draws:
+            covariance = autocovariance(series[rows])[:, : max(2, draws - 1)]
+        else:
+            covariance = first_autocovariances(series[rows], means[rows], lags)
+        time[todo], ended = _autocorrelation_time(covariance, between[rows], draws)
+        todo = todo[~ended]
+    return chains * draws / np.maximum(time, 1 / np.log10(chains * draws))
+
+
+def first_autocovariances(series: np.ndarray, means: np.ndarray, lags: int) -> np.ndarray:
+    """`autocovariance` below `lags`. With zeros between its chains, a series is one long row."""
+    count, chains, draws = series.shape
+    padded = np.empty((count, chains, draws + lags))
+    np.subtract(series, means[..., None], out=padded[..., :draws])
+    padded[..., draws:] = 0
+    rows = padded.reshape(count, -1)
+    shifted = sliding_window_view(rows, rows.shape[1] - lags + 1, axis=1)
+    return np.vecdot(shifted, shifted[:, :1]) / (chains * draws)
+
+
+def _autocorrelation_time(
+    covariance: np.ndarray, between: np.ndarray, draws: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sum over the given lags, and whether it ended before they did."""
     within = covariance[:, :1] * draws / (draws - 1)
-    total = covariance[:, :1] + series.mean(axis=2).var(axis=1, ddof=1, keepdims=True)
-    correlation = 1 - (within - covariance) / total
+    correlation = 1 - (within - covariance) / (covariance[:, :1] + between)
     correlation[:, 0] = 1
 
-    last = max(0, (draws - 3) // 2)
-    even = correlation[:, : 2 * last + 2 : 2]
-    pairs = even + correlation[:, 1 : 2 * last + 2 : 2]
+    end = covariance.shape[1] // 2 * 2
+    even = correlation[:, :end:2]
+    pairs = even + correlation[:, 1:end:2]
     kept = np.logical_and.accumulate(pairs[:, :-1] > 0, axis=1)
     time = 2 * np.sum(np.minimum.accumulate(pairs[:, :-1], axis=1), axis=1, where=kept) - 1
     # Half of the next pair steadies the estimate for antithetic chains.
-    following = np.arange(count), kept.sum(axis=1)
+    following = np.arange(len(pairs)), kept.sum(axis=1)
     time += np.where(pairs[following] >= 0, even[following], np.maximum(even[following], 0))
-
-    size = chains * draws / np.maximum(time, 1 / np.log10(chains * draws))
-    return np.where(np.ptp(series, axis=(1, 2)) > 0, size, np.nan)
+    return time, ~(pairs[following] > 0)

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gibbs_jax.diagnostics.elements import per_element, standardized
+from gibbs_jax.diagnostics.mixing import first_autocovariances
 
 
 def time_series_se(values: ArrayLike) -> np.ndarray:
@@ -11,15 +12,14 @@ def time_series_se(values: ArrayLike) -> np.ndarray:
 
     Unlike coda's, it does not fall to zero when the draws are on a tiny scale.
     """
-    return per_element(spectral_se, values)
+    return per_element(lambda series: spectral_se(*standardized(series)), values)
 
 
-def spectral_se(series: np.ndarray) -> np.ndarray:
-    """The same for a block of series shaped (element, chain, draw)."""
-    count, chains, draws = series.shape
+def spectral_se(unit: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The same for a `standardized` block of series shaped (element, chain, draw)."""
+    count, chains, draws = unit.shape
     if draws < 3:
         return np.full(count, np.nan)
-    unit, scale = standardized(series)
     density = density_at_zero(unit.reshape(-1, draws)).reshape(count, chains)
     return scale * np.sqrt(density.mean(axis=1) / (chains * draws))
 
@@ -28,9 +28,11 @@ def density_at_zero(rows: np.ndarray) -> np.ndarray:
     """From the Yule-Walker autoregression of each row whose order has the least AIC."""
     count, draws = rows.shape
     max_order = min(draws - 1, int(10 * np.log10(draws)))
-    centred = rows - rows.mean(axis=1, keepdims=True)
     lags = range(max_order + 1)
-    covariance = np.array([np.vecdot(centred[:, k:], centred[:, : draws - k]) for k in lags])
+    covariance = (
+        draws
+        * first_autocovariances(rows[:, None], rows.mean(axis=1, keepdims=True), len(lags)).T.copy()
+    )
 
     # The Levinson-Durbin recursion gives every order's fit from the one before.
     coefficients = np.zeros((max_order, count))

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gibbs_jax.diagnostics.elements import Draws, Sites, blocks, chosen, element_names, standardized
+from gibbs_jax.diagnostics.elements import (
+    Draws,
+    Sites,
+    chosen,
+    element_names,
+    over_blocks,
+    standardized,
+)
 from gibbs_jax.diagnostics.mixing import Mixing, quantile
 from gibbs_jax.diagnostics.spectrum import spectral_se
 from gibbs_jax.diagnostics.tables import Table, html_table, text_table
@@ -54,6 +61,8 @@ class Summary:
         parts += [f"{title}\n\n{text_table(table)}" for title, table in tables.items()]
         if priors := self._priors(max_rows):
             note.append("Priors:\n\n" + "\n".join(priors))
+        if self.labels.notes:
+            note.append("\n".join(self.labels.notes))
         return "\n\n".join(parts + note)
 
     def __repr__(self) -> str:
@@ -66,7 +75,7 @@ class Summary:
         parts += [f"<p>{escape(line)}</p>" for line in note]
         if priors := self._priors(MAX_ROWS):
             parts.append(f"<p><b>Priors:</b></p><p>{'<br>'.join(map(escape, priors))}</p>")
-        return "\n".join(parts)
+        return "\n".join(parts + [f"<p>{escape(line)}</p>" for line in self.labels.notes])
 
     def _priors(self, max_rows: int | None) -> list[str]:
         lines = [f"{name} ~ {prior}" for name, prior in self.labels.priors.items()]
@@ -158,8 +167,7 @@ def summarize(
         raise ValueError("There are no draws to summarise. Keep at least one site.")
     statistics = {}
     for site, values in arrays.items():
-        with np.errstate(all="ignore"):
-            table = np.concatenate([_statistics(block) for block in blocks(values)], axis=1)
+        table = over_blocks(_statistics, values)
         statistics[site] = dict(zip(COLUMNS, table.reshape(-1, *values.shape[2:]), strict=True))
     chains, samples = next(iter(arrays.values())).shape[:2]
     return Summary(statistics, chains, samples, start, thinning, labels or Labels())
@@ -170,11 +178,11 @@ def _statistics(series: np.ndarray) -> np.ndarray:
     size = series[0].size
     unit, scale = standardized(series)
     sd = scale * unit.std(axis=(1, 2)) * np.sqrt(np.divide(size, size - 1))
-    ordered = np.sort(series.reshape(len(series), -1))
     mixing = Mixing(series)
+    ordered = mixing.ordered
     return np.array(
         [
-            *(series.mean(axis=(1, 2)), sd, sd / np.sqrt(size), spectral_se(series)),
+            *(series.mean(axis=(1, 2)), sd, sd / np.sqrt(size), spectral_se(unit, scale)),
             *(mixing.ess_bulk(), mixing.ess_tail(), mixing.rhat()),
             *(
                 np.where(np.isnan(ordered[:, -1]), np.nan, quantile(ordered, p))
