@@ -23,10 +23,9 @@ from gibbs_jax.checks.report import (
     weigh,
 )
 from gibbs_jax.diagnostics import convergence_problems, ess_mean, plot_overlay
-from gibbs_jax.diagnostics.elements import checked
-from gibbs_jax.diagnostics.plots import Sites
+from gibbs_jax.diagnostics.elements import Sites, checked
 from gibbs_jax.diagnostics.tables import Table
-from gibbs_jax.labels import labels_of
+from gibbs_jax.labels import Labels, labels_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,17 +47,18 @@ class CrossCheck(Report):
 
     draws: Draws = field(default_factory=dict)
     nuts_draws: Draws = field(default_factory=dict)
+    labels: Labels = field(default_factory=Labels)
 
     def plot(self, sites: Sites = None) -> "Figure":
         """The marginal densities from the fit and from NUTS, drawn over each other."""
         if not self.nuts_draws:
             raise ValueError(f"NUTS was not run, so there is nothing to overlay. {self.reason}")
-        return plot_overlay({"Gibbs": self.draws, "NUTS": self.nuts_draws}, sites)
+        return plot_overlay({"Gibbs": self.draws, "NUTS": self.nuts_draws}, sites, self.labels)
 
     def _tables(self) -> list[Table]:
         if not self.nuts_draws:
             return []
-        elements = Elements(self.draws)
+        elements = Elements(self.draws, self.labels)
         table = [["", "Mean", "NUTS mean", "SD", "NUTS SD"]]
         for index in elements.spread(ELEMENTS_SHOWN):
             both = [elements.series(side, index) for side in (self.draws, self.nuts_draws)]
@@ -91,7 +91,7 @@ def cross_check(
         joint = JointDensity(model, data)
     labels = getattr(fit, "labels", None) or labels_of(model, data or {})
     shown = [site for site in given if site in joint.unknowns and site not in labels.hidden]
-    if problems := convergence_problems({site: given[site] for site in shown}):
+    if problems := convergence_problems({site: given[site] for site in shown}, labels=labels):
         reason = f"The fit has not converged, so run it for longer. {' '.join(problems[:3])}"
         return CrossCheck(TITLE, "inconclusive", reason)
     try:
@@ -101,26 +101,26 @@ def cross_check(
             {site: values for site, values in side.items() if site not in labels.hidden}
             for side in _comparable(joint, given, reference)
         )
-        evidence = weigh(_differences(ours, theirs), FALSE_ALARM_RATE)
+        evidence = weigh(_differences(ours, theirs, labels), FALSE_ALARM_RATE)
     except (TooManyDiscreteElements, Inconclusive) as error:
         return CrossCheck(TITLE, "inconclusive", str(error))
 
-    verdict, reason = _judge(evidence, _moving(ours), _moving(theirs), diverged)
+    verdict, reason = _judge(evidence, _moving(ours), _moving(theirs), diverged, labels)
     if LOG_DENSITY not in ours:
         reason += " The log density was not compared, because the fit lacks some latent sites."
     sites = sites_at_fault(evidence) if verdict == "failed" else ()
-    return CrossCheck(TITLE, verdict, reason, sites, evidence, ours, theirs)
+    return CrossCheck(TITLE, verdict, reason, sites, evidence, ours, theirs, labels)
 
 
 def _judge(
-    evidence: Evidence, ours: Draws, theirs: Draws, diverged: np.ndarray
+    evidence: Evidence, ours: Draws, theirs: Draws, diverged: np.ndarray, labels: Labels
 ) -> tuple[Verdict, str]:
     divergences = f"{diverged.sum()} of NUTS's {diverged.size:,} trajectories diverged."
     if LOG_DENSITY in ours and not np.isfinite(ours[LOG_DENSITY]).all():
         return "failed", "The fit has draws at which the model's log density is not finite."
-    if problems := convergence_problems(ours):
+    if problems := convergence_problems(ours, labels=labels):
         return "inconclusive", f"The fit has not converged, so run it for longer. {problems[0]}"
-    if problems := convergence_problems(theirs):
+    if problems := convergence_problems(theirs, labels=labels):
         return "inconclusive", (
             f"NUTS has not converged. {problems[0]} Raise num_samples, or use check_joint."
         )
@@ -163,8 +163,8 @@ def _comparable(joint: JointDensity, given: Draws, reference: Draws) -> tuple[Dr
     return ours, theirs
 
 
-def _differences(ours: Draws, theirs: Draws) -> Iterator[Scores]:
-    elements = Elements(ours)
+def _differences(ours: Draws, theirs: Draws, labels: Labels) -> Iterator[Scores]:
+    elements = Elements(ours, labels)
 
     def both(indices: np.ndarray) -> list[np.ndarray]:
         return [elements.series(side, indices) for side in (ours, theirs)]

@@ -54,6 +54,8 @@ class JointDensity:
         check_arguments(model, data)
         self.model = model
         self.data = jax.tree.map(_in_float64, snapshot(data))
+        # A `functools.partial` holds arguments of its own, which a call may replace.
+        self.bound = snapshot(getattr(model, "keywords", {}))
         self.unknowns: dict[str, Unknown] = {}
         self.size = 1  # of all sites together: a measure of what one evaluation costs
 
@@ -93,11 +95,12 @@ class JointDensity:
         gaps = {name: u.gaps for name, u in self.unknowns.items() if u.gaps and name in values}
         return values | {gap.site: gap.filled(values[name]) for name, gap in gaps.items()}
 
-    def state(self, values: Values) -> Values:
+    def state(self, values: Values, data: Data | None = None) -> Values:
         """What a step may read: the completed values and the deterministic sites."""
         values = self.completed(values)
         with numpyro.validation_enabled(False):
-            sites = handlers.trace(handlers.substitute(self.model, values)).get_trace(**self.data)
+            model = handlers.trace(handlers.substitute(self.model, values))
+            sites = model.get_trace(**(self.data if data is None else data))
         return values | {n: s["value"] for n, s in sites.items() if s["type"] == "deterministic"}
 
     def terms(self, values: Values, data: Data | None = None) -> dict[str, jax.Array]:

@@ -12,9 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from gibbs_jax.checks.compiling import quick_jit
 from gibbs_jax.checks.density import Data, JointDensity, Model, Values
 from gibbs_jax.checks.keys import generator, new_keys
 from gibbs_jax.checks.moments import Elements
@@ -27,7 +25,7 @@ from gibbs_jax.checks.report import (
     sites_at_fault,
     weigh,
 )
-from gibbs_jax.checks.simulation import Simulator
+from gibbs_jax.checks.simulation import MAX_STORED_VALUES, in_batches, joint_draws
 from gibbs_jax.checks.states import repeat
 from gibbs_jax.derive import derive
 from gibbs_jax.diagnostics.mixing import normal_scores
@@ -37,9 +35,6 @@ from gibbs_jax.engine.step import State, prepare
 
 TITLE = "Joint-distribution test"
 FALSE_ALARM_RATE = 1e-4
-MAX_OVERFLOW_SHARE = 1e-3
-MAX_STORED_VALUES = 10**8
-BATCH_VALUES = 2**14
 
 
 def check_joint(
@@ -77,54 +72,16 @@ def check_joint(
             )
         try:
             rng = generator(key)
-            before, simulated = _joint_draws(rng, joint, num_replicates)
+            before, simulated = joint_draws(rng, joint, num_replicates)
             sweeps = partial(
                 _replicate, joint, _sampler_for_data(joint, sampler), num_warmup, num_sweeps
             )
             count = len(jax.tree.leaves(before)[0])
-            latent, terms = _in_batches(sweeps, joint, new_keys(rng, count, 3), before, simulated)
+            latent, terms = in_batches(sweeps, joint, new_keys(rng, count, 3), before, simulated)
             averages = {name: x.reshape(count, -1).mean(axis=1) for name, x in simulated.items()}
             return _judge(latent, terms, averages)
         except Inconclusive as doubt:
             return Report(TITLE, "inconclusive", str(doubt))
-
-
-def _in_batches(function: Callable[..., Any], joint: JointDensity, *rows: Any) -> Any:
-    """`function` of each row of its arguments, a batch at a time so that memory stays bounded."""
-    count = len(rows[0])
-    batches = -(-count // max(1, BATCH_VALUES // joint.size))
-    padded = np.resize(np.arange(count), (batches, -(-count // batches)))
-    mapped = quick_jit(
-        lambda rows: lax.map(
-            lambda batch: jax.vmap(function)(*jax.tree.map(lambda x: x[batch], rows)), padded
-        )
-    )
-    return jax.tree.map(lambda x: np.concatenate(np.asarray(x))[:count], mapped(rows))
-
-
-def _joint_draws(
-    rng: np.random.Generator, joint: JointDensity, count: int
-) -> tuple[Values, Values]:
-    """Latent values and data from the model, less the very few that float64 cannot hold."""
-    simulate = Simulator(joint)
-
-    def draw(key: jax.Array) -> tuple[Any, ...]:
-        latent, simulated, generative = simulate(key)
-        terms = joint.terms(latent, joint.data | simulated)
-        return (latent, simulated), generative, jnp.isfinite(sum(terms.values()))
-
-    draws, generative, usable = _in_batches(draw, joint, new_keys(rng, count))
-    if not generative.all():
-        raise Inconclusive(
-            "The observed data also serve as predictors or set a prior, so the model cannot be "
-            "simulated. Pass those as arguments of their own, or use cross_check."
-        )
-    if 1 - usable.mean() > MAX_OVERFLOW_SHARE:
-        raise Inconclusive(
-            f"{1 - usable.mean():.1%} of the draws from the prior overflow or underflow. Check "
-            "the model with narrower priors, which tests the same updates."
-        )
-    return jax.tree.map(lambda x: x[usable], draws)
 
 
 def _sampler_for_data(joint: JointDensity, sampler: Any) -> Callable[[Values], Sampler]:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gibbs_jax.diagnostics.elements import element_name, take
+from gibbs_jax.labels import Labels
 
 ALL_PAIRS_AMONG = 24
 BLOCK_VALUES = 2**20
@@ -14,7 +15,8 @@ BLOCK_VALUES = 2**20
 class Elements:
     """The scalar elements of arrays shaped (chain, draw, ...), numbered in one sequence."""
 
-    def __init__(self, draws: dict[str, np.ndarray]) -> None:
+    def __init__(self, draws: dict[str, np.ndarray], labels: Labels | None = None) -> None:
+        self.labels = labels
         self.shapes = {site: values.shape[2:] for site, values in draws.items()}
         self.sites = list(draws)
         sizes = [values[0, 0].size for values in draws.values()]
@@ -25,7 +27,7 @@ class Elements:
 
     def label(self, index: int) -> tuple[str, str]:
         site = self.sites[self.site_of[index]]
-        return site, element_name(site, self.shapes[site], self.within[index])
+        return site, element_name(site, self.shapes[site], self.within[index], self.labels)
 
     def describe(self, statistic: str, *indices: int) -> tuple[str, str]:
         """The site, and a phrase such as "cross-moment of a and b[2]"."""

@@ -1,5 +1,6 @@
 """Joint draws of a model's latent sites and data, made by NumPyro's own samplers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,11 +8,71 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import lax
+from jax.typing import DTypeLike
 from numpyro import distributions, handlers
 
+from gibbs_jax.checks.compiling import quick_jit
 from gibbs_jax.checks.density import JointDensity, Message, Values
+from gibbs_jax.checks.keys import new_keys
 from gibbs_jax.checks.report import Inconclusive
+from gibbs_jax.checks.support import unwrapped
 from gibbs_jax.engine.state import is_float
+
+MAX_OVERFLOW_SHARE = 1e-3
+MAX_STORED_VALUES = 10**8
+BATCH_VALUES = 2**14
+CENSORED = (
+    distributions.LeftCensoredDistribution,
+    distributions.RightCensoredDistribution,
+    distributions.IntervalCensoredDistribution,
+)
+
+
+def in_batches(function: Callable[..., Any], joint: JointDensity, *rows: Any) -> Any:
+    """`function` of each row of its arguments, a batch at a time so that memory stays bounded."""
+    count = len(rows[0])
+    batches = -(-count // max(1, BATCH_VALUES // joint.size))
+    padded = np.resize(np.arange(count), (batches, -(-count // batches)))
+    mapped = quick_jit(
+        lambda rows: lax.map(
+            lambda batch: jax.vmap(function)(*jax.tree.map(lambda x: x[batch], rows)), padded
+        )
+    )
+    return jax.tree.map(lambda x: np.concatenate(np.asarray(x))[:count], mapped(rows))
+
+
+def joint_draws(
+    rng: np.random.Generator, joint: JointDensity, count: int, dtype: DTypeLike = np.float64
+) -> tuple[Values, Values]:
+    """Latent values and data from the model, less the very few that `dtype` cannot hold."""
+    simulate = Simulator(joint)
+
+    def rounded(x: jax.Array) -> jax.Array:
+        return x.astype(dtype).astype(x.dtype) if is_float(x) else x
+
+    def draw(key: jax.Array) -> tuple[Any, ...]:
+        latent, simulated, masks, generative = simulate(key)
+        latent, simulated = jax.tree.map(rounded, (latent, simulated))
+        terms = joint.terms(latent, joint.data | simulated)
+        return (latent, simulated), masks, generative, jnp.isfinite(sum(terms.values()))
+
+    draws, masks, generative, usable = in_batches(draw, joint, new_keys(rng, count))
+    if varying := [site for site, mask in masks.items() if (mask != mask[0]).any()]:
+        raise Inconclusive(
+            f"The mask of site '{varying[0]}' depends on latent values or on the observed data, "
+            "so the model cannot be simulated. Pass the mask as an argument, or use cross_check."
+        )
+    if not generative.all():
+        raise Inconclusive(
+            "The observed data also serve as predictors or set a prior, so the model cannot be "
+            "simulated. Pass those as arguments of their own, or use cross_check."
+        )
+    if 1 - usable.mean() > MAX_OVERFLOW_SHARE:
+        raise Inconclusive(
+            f"{1 - usable.mean():.1%} of the draws from the prior overflow or underflow. Check "
+            "the model with narrower priors, which tests the same updates."
+        )
+    return jax.tree.map(lambda x: x[usable], draws)
 
 
 class Simulator:
@@ -21,9 +82,16 @@ class Simulator:
         self.joint = joint
         self.dtypes: dict[str, Any] = {}
         jax.eval_shape(self._inspect)
+        self.arguments = joint.bound | joint.data
         self.argument_of = {
             site: self._argument(site, value) for site, value in joint.observed.items()
         }
+        names = list(self.argument_of.values())
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise Inconclusive(
+                f"Several sites observe the argument '{twice[0]}', so the model cannot be "
+                "simulated. Give each of them an argument of its own."
+            )
 
     def _inspect(self) -> None:
         sites = self.joint.placeholder_run()
@@ -41,8 +109,9 @@ class Simulator:
         """The argument of the model that a site observes."""
         matches = [
             name
-            for name, given in self.joint.data.items()
-            if np.asarray(given).dtype.kind in "biuf"
+            for name, given in self.arguments.items()
+            if isinstance(given, np.ndarray | np.generic | jax.Array | int | float)
+            and np.asarray(given).dtype.kind in "biuf"
             and np.array_equal(np.ravel(given), value.ravel(), equal_nan=True)
         ]
         if site in matches:
@@ -55,7 +124,7 @@ class Simulator:
             )
         return matches[0]
 
-    def _run(self, key: jax.Array, data: Values) -> tuple[Values, Values]:
+    def _run(self, key: jax.Array, data: Values) -> tuple[Values, Values, Values]:
         model = handlers.seed(handlers.substitute(self.joint.model, substitute_fn=_redraw), key)
         sites = self.joint.sample_sites(model, self.joint.data | data)
         latent = {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
@@ -63,24 +132,25 @@ class Simulator:
             name: sites[site]["value"].reshape(data[name].shape).astype(data[name].dtype)
             for site, name in self.argument_of.items()
         }
-        return latent, simulated
+        masks = {site: unwrapped(sites[site]["fn"])[1] for site in self.argument_of}
+        return latent, simulated, masks
 
-    def __call__(self, key: jax.Array) -> tuple[Values, Values, jax.Array]:
-        """One draw, and whether it stays the same when the model is given the simulated data.
+    def __call__(self, key: jax.Array) -> tuple[Values, Values, Values, jax.Array]:
+        """One draw, its masks, and whether it stays the same given the simulated data.
 
         It does not if the data also serve as predictors, or set the priors.
         """
 
-        def again(data: Values, _: None) -> tuple[Values, tuple[Values, Values]]:
-            latent, simulated = self._run(key, data)
-            return simulated, (latent, simulated)
+        def again(data: Values, _: None) -> tuple[Values, tuple[Any, Values]]:
+            latent, simulated, masks = self._run(key, data)
+            return simulated, ((latent, simulated), masks)
 
         given = {
-            name: jnp.asarray(self.joint.data[name], self.dtypes[site])
+            name: jnp.asarray(self.arguments[name], self.dtypes[site])
             for site, name in self.argument_of.items()
         }
         try:
-            twice = lax.scan(again, given, length=2)[1]
+            twice, masks = lax.scan(again, given, length=2)[1]
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise Inconclusive(
                 "The model needs the values of its observed data while it is traced, as NumPy "
@@ -88,7 +158,7 @@ class Simulator:
             ) from error
         same = [jnp.allclose(both[0], both[1], equal_nan=True) for both in jax.tree.leaves(twice)]
         latent, simulated = jax.tree.map(lambda both: both[0], twice)
-        return latent, simulated, jnp.array(same).all()
+        return latent, simulated, jax.tree.map(lambda both: both[1], masks), jnp.array(same).all()
 
 
 def _redraw(site: Message) -> jax.Array | None:
@@ -116,8 +186,11 @@ def _not_generative(site: Message) -> str | None:
     while law is not None:
         if isinstance(law, distributions.Unit):
             return "is a factor"
-        masked = isinstance(law, distributions.MaskedDistribution) and not site["is_observed"]
-        if masked or isinstance(law, distributions.ImproperUniform):
+        if isinstance(law, CENSORED):
+            return "is censored where the data say"
+        if isinstance(law, distributions.MaskedDistribution) and not site["is_observed"]:
+            return "has an improper prior, as it is masked"
+        if isinstance(law, distributions.ImproperUniform):
             return "has an improper prior"
         law = getattr(law, "base_dist", None)
     return None
