@@ -109,10 +109,13 @@ class Programs:
         flagged = Code([*code.parameters, flag], (key, state), code.outputs, code.effects)
         return flagged, program.data
 
+    def specialised(self, tune: bool) -> DerivedStep:
+        looped = Keyed.trace(partial(self.source.step, tune=tune), KEY, self._state)
+        return DerivedStep(self._prepare, looped, Reporter(self.source.series.report))
+
     def _step(self, tune: bool) -> DerivedStep:
         if self.source.series.tunes:
-            looped = Keyed.trace(partial(self.source.step, tune=tune), KEY, self._state)
-        else:
-            code, data = self._flagged
-            looped = Keyed(code, [*data, np.asarray(tune)])
+            return self.specialised(tune)
+        code, data = self._flagged
+        looped = Keyed(code, [*data, np.asarray(tune)])
         return DerivedStep(self._prepare, looped, Reporter(self.source.series.report))

@@ -12,6 +12,7 @@ from jax.tree_util import register_pytree_node_class
 
 from gibbs_jax.derive.errors import ModelError
 from gibbs_jax.derive.exact_step import ExactStep
+from gibbs_jax.derive.model import Model
 from gibbs_jax.derive.plan import Plan
 from gibbs_jax.derive.programs import Programs
 from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
@@ -103,6 +104,17 @@ class DerivedSampler(Sampler):
         return dict(self._request.data)
 
     @property
+    def options(self) -> dict[str, Any]:
+        """The other arguments that `derive` was given."""
+        request = self._request
+        return {"steps": request.steps, "init": request.init, "textbook": request.textbook}
+
+    @property
+    def reading(self) -> Model:
+        """The model as sites and the terms of its log density."""
+        return self._source.model
+
+    @property
     def latent_sites(self) -> tuple[str, ...]:
         model = self._source.model
         return tuple(name for name, node in model.reported.items() if _is_site(name, node))
@@ -122,6 +134,10 @@ class DerivedSampler(Sampler):
     @property
     def values(self) -> Values:
         return self._leaves[3] if self._leaves else self.select(None)
+
+    def specialised(self, tune: bool) -> Step:
+        """`warmup` or `sweep` with none of the other's work: quicker, but one more compilation."""
+        return self._request.programs().specialised(tune)
 
     @property
     def accepts_data(self) -> Program:

@@ -34,7 +34,7 @@ def read_model(
     function: Callable[..., Any], data: Mapping[str, Any], held: Collection[str]
 ) -> Model:
     """Sites in `held` stay in the state even if they have no children."""
-    reader = _Reader(Recorder(function, in_working_precision(data)))
+    reader = Reader(Recorder(function, in_working_precision(data)))
     reader.impute()
     if not reader.variables:
         raise ModelError(f"{describe(function)} has no latent site, so there is nothing to sample.")
@@ -42,7 +42,7 @@ def read_model(
     return reader.model()
 
 
-class _Reader:
+class Reader:
     """Records the model anew whenever it has learnt more about the sites."""
 
     def __init__(self, recorder: Recorder) -> None:

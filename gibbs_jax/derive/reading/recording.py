@@ -61,7 +61,7 @@ class Recorder:
         names: list[str] = []
 
         def values() -> list[jax.Array]:
-            sites = self._run({}, invent=True)
+            sites = self.run({}, invent=True)
             names.extend(name for name, site in sites.items() if _is_latent(site))
             return [sites[name]["value"] for name in names]
 
@@ -93,7 +93,7 @@ class Recorder:
 
         def run(values: dict[str, jax.Array], key: jax.Array) -> tuple[dict, dict]:
             statements, deterministic = {}, {}
-            sites = self._run(values)
+            sites = self.run(values)
             for number, (name, site) in enumerate(sites.items()):
                 if site["type"] == "deterministic" or _is_point_mass(site):
                     self.places.setdefault(name, Place(name, "in a scan"))
@@ -117,7 +117,7 @@ class Recorder:
         statements = {name: statements[name] for name in order if name in statements}
         return Recording(statements, deterministic, order, empty)
 
-    def _run(self, values: Mapping[str, Any], invent: bool = False) -> dict[str, Any]:
+    def run(self, values: Mapping[str, Any], invent: bool = False) -> dict[str, Any]:
         direction = _Direction()
 
         def value_of(site: dict[str, Any]) -> Any:
