@@ -19,7 +19,7 @@ from gibbs_jax.engine.folding import is_expansion
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_float, is_key
-from gibbs_jax.engine.step import Key, State, looped, without_bookkeeping
+from gibbs_jax.engine.step import Key, State, without_bookkeeping
 from gibbs_jax.engine.tracing import Chain, Phase, chain_keys
 from gibbs_jax.random import fold_in
 
@@ -46,14 +46,21 @@ class Template:
         derive: Callable[[dict[str, Any]], DerivedSampler],
         example: Mapping[str, np.ndarray],
         names: tuple[str, ...] | None,
+        is_long: bool,
     ) -> None:
+        """A long warm-up repays being compiled apart from sampling."""
         self.member = jax.tree.map(graph.variable, dict(example))
         programs: list[Any] = []
 
         def traced_data(member: dict[str, Any]) -> list[jax.Array]:
             sampler = self.sampler = derive(member)
-            steps = [sampler.sweep.prepare, looped(sampler.warmup), looped(sampler.sweep)]  # type: ignore
-            programs.extend([sampler.init, *steps, sampler.select(names), sampler.accepts_data])
+            warmup, sweep = (
+                map(sampler.specialised, (True, False))
+                if is_long
+                else (sampler.warmup, sampler.sweep)
+            )
+            programs.extend([sampler.init, sweep.prepare, warmup.looped, sweep.looped])
+            programs.extend([sampler.select(names), sampler.accepts_data])
             return [x for x in jax.tree.leaves(programs) if isinstance(x, jax.core.Tracer)]
 
         traced = iter(graph.trace(traced_data, self.member))

@@ -33,6 +33,8 @@ from gibbs_jax.labels import labels_of
 
 # The memory of the members that run together. An accelerator needs many chains to be busy.
 _CPU_BYTES, _ACCELERATOR_BYTES = 2**27, 2**32
+_CPU_CHAINS = 1024  # Enough to fill its groups, and few enough for Ctrl-C to lose little.
+_LONG_WARMUP = 2_000_000  # sweeps over all chains
 
 
 def sample_batch(
@@ -90,7 +92,8 @@ def sample_batch(
             own = data | member
             return derive(model, own, steps=steps and steps(own), init=init, textbook=textbook)
 
-        template = _template(model, derived, members, _names(keep))
+        is_long = members.size * lengths.chains * lengths.warmup >= _LONG_WARMUP
+        template = _template(model, derived, members, is_long, _names(keep))
         pool = ThreadPoolExecutor(available_cores(), thread_name_prefix="gibbs-jax")
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         (valid,) = for_each_member(template.member, [template.valid], pool)(members.arrays)
@@ -122,15 +125,17 @@ def _shared(model: Any, data: Any, members: Members, mask: str) -> dict[str, Any
     return snapshot({name: x for name, x in data.items() if name not in members.arrays})
 
 
-def _template(model: Any, derived: Any, members: Members, names: Any) -> Template:
+def _template(model: Any, derived: Any, members: Members, is_long: bool, names: Any) -> Template:
     try:
-        template = Template(derived, members.at(0), names)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        template = Template(derived, members.at(0), names, is_long)
+    except ModelError as error:
+        if not isinstance(error.__cause__, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+            raise
         raise ModelError(
             f"{describe(model)} needs the values in `over` ({', '.join(members.arrays)}) while it "
             "is traced.\nUse jax.numpy on them, with no `if`, `int` or boolean index; or move "
-            f"sizes to `data`. JAX says: {str(error).splitlines()[0]}"
-        ) from error
+            f"sizes to `data`.\n{str(error).splitlines()[0]}"
+        ) from error.__cause__
     if not template.keep.code.outputs:
         raise ValueError("There is nothing to summarise. Name at least one site in `keep`.")
     return template
@@ -251,9 +256,10 @@ class _Job:
                 "GB are free. Name fewer sites in `keep`, lower num_samples and raise `thinning`"
                 f"{', or pass draws=False' if self._keeps_draws else ''}."
             )
-        budget = _CPU_BYTES if default_platform() == "cpu" else _ACCELERATOR_BYTES
+        on_cpu = default_platform() == "cpu"
+        budget = _CPU_BYTES if on_cpu else _ACCELERATOR_BYTES
         most = min(budget, (free - count * kept) // 2) // (drawn + held)
-        most = max(1, min(most, MAX_ITERATIONS // lengths.chains))
+        most = max(1, min(most, (_CPU_CHAINS if on_cpu else MAX_ITERATIONS) // lengths.chains))
         return -(-count // -(-count // most))
 
 

@@ -14,7 +14,7 @@ from gibbs_jax.derive.errors import ModelError
 from gibbs_jax.derive.exact_step import ExactStep
 from gibbs_jax.derive.model import Model
 from gibbs_jax.derive.plan import Plan
-from gibbs_jax.derive.programs import Programs
+from gibbs_jax.derive.programs import DerivedStep, Programs
 from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
 from gibbs_jax.derive.reading.reader import read_model
 from gibbs_jax.derive.reuse import reused
@@ -124,18 +124,18 @@ class DerivedSampler(Sampler):
         return self._leaves[0] if self._leaves else self._request.programs().init
 
     @property
-    def sweep(self) -> Step:
+    def sweep(self) -> DerivedStep:
         return self._leaves[1] if self._leaves else self._request.programs().sweep
 
     @property
-    def warmup(self) -> Step:
+    def warmup(self) -> DerivedStep:
         return self._leaves[2] if self._leaves else self._request.programs().warmup
 
     @property
     def values(self) -> Values:
         return self._leaves[3] if self._leaves else self.select(None)
 
-    def specialised(self, tune: bool) -> Step:
+    def specialised(self, tune: bool) -> DerivedStep:
         """`warmup` or `sweep` with none of the other's work: quicker, but one more compilation."""
         return self._request.programs().specialised(tune)
 
