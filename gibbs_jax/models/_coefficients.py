@@ -1,0 +1,213 @@
+"""The intercept and coefficients of a regression: their working scale, priors and statements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from scipy.linalg import solve_triangular
+
+from gibbs_jax.models._priors import WIDTH, Parameter, Priors
+from gibbs_jax.models._ready import Names, listed, report
+
+BLOCK = 4096  # Rows at a time, which keeps the work in the cache and needs no copy of the design.
+ROUNDING = 1e3 * np.finfo(float).eps  # A column must stand this far clear of its rounding error.
+MAX_LISTED = 12
+
+
+class Scale(NamedTuple):
+    """The linear predictor is `centre + unit * working`, and priors are wide against `spread`."""
+
+    centre: float
+    unit: float
+    spread: float
+
+
+class Shrinkage(Protocol):
+    """A prior for the coefficients of standardised columns, given the working noise scale."""
+
+    def __call__(self, sigma: Array) -> Array: ...
+
+
+Shrink = Callable[[Sequence[str], Scale, Priors, Names], Shrinkage]
+
+
+class Coefficients:
+    """Coefficients are `unit * mixing @ working`, where the working design is well conditioned.
+
+    The default prior is independent and normal for orthonormal combinations of the columns. No
+    recoding of the columns changes it, and correlated columns cannot bring it into conflict with
+    the data. Columns that are `apart`, have their own prior or are shrunk are only rescaled.
+    """
+
+    def __init__(
+        self,
+        matrix: np.ndarray,
+        columns: Sequence[str],
+        has_intercept: bool,
+        scale: Scale,
+        apart: Collection[str],
+        shrink: Shrink | None,
+        priors: Priors,
+        names: Names,
+    ) -> None:
+        self.scale, self.size = scale, len(columns)
+        self.centres = matrix.mean(axis=0) if has_intercept else np.zeros(self.size)
+        self.intercept = self.shrinkage = None
+        if has_intercept:
+            default = dist.Normal(scale.centre, WIDTH * scale.spread)
+            prior = priors.take("intercept", default, ", at the predictors' means" * bool(columns))
+            self.intercept = names.working("intercept"), Parameter(prior, scale.centre, scale.unit)
+        sd = _spreads(matrix, self.centres, columns)
+        keys = [priors.key(f"beta[{name}]", *_bare(name), "beta") for name in columns]
+        given = list(dict.fromkeys(filter(None, keys)))
+        members = [np.flatnonzero([key == each for key in keys]) for each in given]
+        free = np.flatnonzero([key is None for key in keys])
+        free = free[np.argsort([columns[j] not in apart for j in free], kind="stable")]
+        self.order = np.concatenate([*members, free])
+        self.divisors = sd[self.order]
+        self.mixing: np.ndarray | None = None
+        self.sites: list[tuple[str, Parameter, int]] = []
+        for number, (key, own) in enumerate(zip(given, members, strict=True)):
+            name = "beta" if key == "beta" else f"beta[{columns[own[0]]}]"
+            parameter = Parameter(
+                priors.take(name, dist.Normal(), key=key), 0.0, scale.unit / sd[own]
+            )
+            self.sites.append((names.working(f"beta_{number + 1}"), parameter, len(own)))
+        if columns:
+            names.axis("coefficient", columns, ["beta"])
+        if shrink:
+            self.shrinkage = shrink([columns[j] for j in free], scale, priors, names)
+        elif len(free):
+            mixed = sum(columns[j] not in apart for j in free)
+            widths = self._whiten(matrix, [columns[j] for j in self.order], len(free), mixed)
+            parameter = Parameter(dist.Normal(0.0, widths), 0.0, scale.unit)
+            self.sites.append((names.working("beta"), parameter, len(free)))
+            self._say_default(priors, columns, free, widths, mixed)
+
+    def _whiten(
+        self, matrix: np.ndarray, columns: Sequence[str], free: int, mixed: int
+    ) -> np.ndarray:
+        """Make the last `mixed` columns orthonormal. Returns prior sds for the last `free`."""
+        if len(matrix) < self.size + bool(self.intercept):
+            raise ValueError(
+                f"The formula has {self.size + bool(self.intercept):,} coefficients for "
+                f"{len(matrix):,} rows. Use fewer terms, or the horseshoe or spike_slab model."
+            )
+        triangle = np.zeros((0, self.size))
+        for rows in self._blocks(matrix):
+            triangle = np.linalg.qr(np.vstack([triangle, self._standardised(rows)]), mode="r")
+        triangle *= np.copysign(len(matrix) ** -0.5, np.diag(triangle))[:, None]
+        sizes = np.hypot(1, self.centres[self.order] / self.divisors)
+        inverse = _inverse(triangle, sizes, columns)
+        self.mixing = np.eye(self.size)
+        first = self.size - mixed
+        self.mixing[first:, first:] = inverse[first:, first:]
+        widths = np.where(np.arange(self.size) < first, np.linalg.norm(inverse, axis=1), 1)
+        return WIDTH * self.scale.spread * widths[self.size - free :]
+
+    def _say_default(
+        self,
+        priors: Priors,
+        columns: Sequence[str],
+        free: np.ndarray,
+        widths: np.ndarray,
+        mixed: int,
+    ) -> None:
+        assert self.mixing is not None
+        own = slice(self.size - len(free), None)
+        sds = np.linalg.norm(self.mixing[own, own] * widths, axis=1) / self.divisors[own]
+        if len(free) > MAX_LISTED:
+            words = f"Normal(0, {sds.min():.4g} to {sds.max():.4g}), by each column's scale"
+            priors.say("beta (others)" if len(free) < self.size else "beta", words)
+        else:
+            for j, sd in sorted(zip(free, sds, strict=True)):
+                priors.say(f"beta[{columns[j]}]", f"Normal(0, {sd:.4g})")
+        if mixed > 1:
+            priors.say("correlations of beta", "those of least-squares estimates (a g-prior)")
+
+    def _blocks(self, matrix: np.ndarray) -> list[np.ndarray]:
+        step = max(BLOCK, 4 * self.size)
+        return [matrix[start : start + step] for start in range(0, len(matrix), step)]
+
+    def _standardised(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - self.centres)[:, self.order] / self.divisors
+
+    def to_working(self, matrix: np.ndarray) -> np.ndarray:
+        """Overwrite the formula's columns with the working design."""
+        for rows in self._blocks(matrix):
+            standard = self._standardised(rows)
+            rows[:] = standard if self.mixing is None else standard @ self.mixing
+        return matrix
+
+    def sample(self, design: Array, sigma: Array) -> Array:
+        """The statements. Returns their share of the working linear predictor."""
+        parts = [parameter.sample(site, (size,)) for site, parameter, size in self.sites]
+        parts += [self.shrinkage(sigma)] if self.shrinkage else []
+        predictor, shift = jnp.zeros(len(design)), 0.0
+        if parts:
+            working = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
+            predictor = design @ working
+            standard = working if self.mixing is None else self.mixing @ working
+            beta = (self.scale.unit / self.divisors * standard)[np.argsort(self.order)]
+            shift = self.centres @ beta
+        if self.intercept:
+            level = self.intercept[1].sample(self.intercept[0])
+            report(intercept=self.scale.centre + self.scale.unit * level - shift)
+            predictor += level
+        if parts:
+            report(beta=beta)
+        return predictor
+
+
+def _bare(name: str) -> list[str]:
+    """A coefficient goes by its column's name too, unless a site has that name."""
+    sites = ("intercept", "beta", "sigma", "df", "tau", "slab", "inclusion")
+    return [] if name in sites or name.startswith(("sd_", "cor_")) else [name]
+
+
+def _spreads(matrix: np.ndarray, centres: np.ndarray, columns: Sequence[str]) -> np.ndarray:
+    """Each column's root mean square about its centre."""
+    sd = np.array([np.sqrt(np.mean((x - c) ** 2)) for x, c in zip(matrix.T, centres, strict=True)])
+    for name, size, centre in zip(columns, sd, centres, strict=True):
+        if size <= ROUNDING * abs(centre):
+            raise ValueError(
+                f"The predictor {name!r} is {centre:.6g} in every row, so it can explain nothing. "
+                "Leave it out of the formula. If it is an interaction, no row has that combination."
+            )
+    return sd
+
+
+def _inverse(triangle: np.ndarray, sizes: np.ndarray, columns: Sequence[str]) -> np.ndarray:
+    """The inverse, if each column differs from a sum of earlier ones by more than rounding."""
+    diagonal = np.diag(triangle)
+    safe = triangle + np.diag(np.where(diagonal < ROUNDING, ROUNDING / 2 - diagonal, 0))
+    inverse = solve_triangular(safe, np.eye(len(safe)))
+    with np.errstate(all="ignore"):
+        dependent = ~(ROUNDING * (sizes @ np.abs(np.triu(inverse))) < 1)
+    if dependent.any():
+        last = dependent.argmax()
+        weights = np.abs(inverse[:last, last] / inverse[last, last])
+        others = [name for name, weight in zip(columns, weights, strict=False) if weight > 1e-5]
+        raise ValueError(
+            f"The predictor {columns[last]!r} is collinear with {listed(others)}, so their "
+            "coefficients cannot be told apart. Leave one of them out of the formula."
+        )
+    return inverse
+
+
+def leverage(matrix: np.ndarray) -> float:
+    """By how much a few extreme rows inflate a column's sd, if by more than twice, or else 1.
+
+    A coefficient that is ordinary for the other rows is that much larger when standardised.
+    """
+    worst, cut = 1.0, max(1, len(matrix) // 100)
+    for column in matrix.T if len(matrix) > 4 else ():
+        low, high = np.partition(column, [cut, -cut - 1])[[cut, -cut - 1]]
+        if low < high:
+            worst = max(worst, column.std() / column.clip(low, high).std())
+    return float(worst) if worst > 2 else 1.0

@@ -1,0 +1,167 @@
+"""The columns that a formula's terms make, for the fitted rows and later for new ones."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+import formulaic
+import numpy as np
+import pandas as pd
+from formulaic.errors import FormulaicError
+from formulaic.parser.types import Term
+from formulaic.transforms import C
+
+from gibbs_jax.models._formula import Formula
+from gibbs_jax.models._ready import listed
+from gibbs_jax.models._table import Table, as_text
+
+MAX_LEVELS = 500
+MAX_CELLS = 200_000_000
+FUNCTIONS = {
+    "abs": np.abs,
+    "cos": np.cos,
+    "factor": C,
+    "log1p": np.log1p,
+    "offset": lambda x: x,
+    "sin": np.sin,
+    "sqrt": np.sqrt,
+}
+
+
+class Encoder:
+    """Turns terms into columns. It learns levels and transformations from the first table.
+
+    Attributes:
+        names: The columns' names. The intercept is not among them.
+    """
+
+    def __init__(self, formula: Formula, terms: Sequence[Term], table: Table) -> None:
+        self.formula, self.terms = formula, terms
+        self.has_intercept = any(term.degree == 0 for term in terms)
+        self.levels: dict[str, pd.Index] = {}
+        self.names: list[str] = []
+        self._declared = formula.declared
+        self._spec = None
+        for name in formula.columns(terms):
+            if table.is_text(name) and name not in self._declared and not self._compared(name):
+                table.check_text(name)
+            if table.is_text(name) or name in self._declared:
+                self.levels[name] = table.categories(name).cat.categories
+        self._check_size(len(table))
+
+    def __call__(self, table: Table) -> np.ndarray:
+        """A new matrix, with each column contiguous."""
+        plain = [self.formula.plain(term) for term in self.terms if term.degree]
+        if not self.levels and all(plain):  # formulaic would take seconds for thousands of these.
+            self.names = [name for name in plain if name]
+            made = [table.numbers(name) for name in self.names]
+        else:
+            made = self._evaluated(table)
+        for name, column in zip(self.names, made, strict=True):
+            problem = "It must be finite. Correct the data, or change the term."
+            table.refuse(~np.isfinite(column), name, column, problem)
+        return np.array(made, float).reshape(len(made), len(table)).T
+
+    def _evaluated(self, table: Table) -> list[np.ndarray]:
+        used = self.formula.columns(self.terms)
+        frame = pd.DataFrame(
+            {self.formula.alias(name): self._column(table, name) for name in used},
+            index=pd.RangeIndex(len(table)),
+            copy=False,
+        )
+        spec = self._spec or formulaic.ModelSpec(formula=list(self.terms), na_action="ignore")
+        try:
+            with np.errstate(all="ignore"):
+                matrix = spec.get_model_matrix(frame, context=FUNCTIONS)
+        except FormulaicError as error:
+            text = [name for name in self.levels if self.formula.alias(name) in str(error)]
+            hint = f" Column {text[0]!r} holds text, not numbers." if text else ""
+            raise ValueError(self.formula.restored(error) + hint) from None
+        self._spec = matrix.model_spec
+        kept = [name for name in matrix.columns if name != "Intercept"]
+        self.names = [self.formula.restored(re.sub(r"\[T\.", "[", name)) for name in kept]
+        return [matrix[name].to_numpy(float, na_value=np.nan) for name in kept]
+
+    def _column(self, table: Table, name: str) -> pd.Series | np.ndarray:
+        if name not in self.levels:
+            return table.numbers(name)
+        levels, column = self.levels[name], table.categories(name)
+        codes = levels.get_indexer(column.cat.categories)[column.cat.codes]
+        table.refuse(codes < 0, name, column, f"The fitted levels are {listed(levels)}.")
+        if not table.is_text(name) and self._computed_with(name):
+            return table.numbers(name)
+        if levels.dtype.kind == "f" and all(level.is_integer() for level in levels):
+            levels = levels.astype(int)
+        return pd.Series(pd.Categorical.from_codes(codes, levels))
+
+    def _uses(self, name: str) -> list[str]:
+        alias = self.formula.alias(name)
+        return [str(part) for term in self.terms for part in term.factors if alias in str(part)]
+
+    def _computed_with(self, name: str) -> bool:
+        return not all(use.startswith(("C(", "factor(")) for use in self._uses(name))
+
+    def _compared(self, name: str) -> bool:
+        return all(re.search("[=!]=", use) for use in self._uses(name))
+
+    def _check_size(self, rows: int) -> None:
+        sizes = {name: len(x) for name, x in self.levels.items() if not self._compared(name)}
+        for name, size in sizes.items():
+            if size > MAX_LEVELS or size == rows > 2:
+                raise ValueError(
+                    f"Column {name!r} has {size:,} levels in {rows:,} rows, too many for a "
+                    f"coefficient each. Leave it out, or use it as a group: (1 | {name})."
+                )
+            if size < 2:
+                raise ValueError(
+                    f"Column {name!r} is {listed(self.levels[name])} in every row, so it can "
+                    "explain nothing. Leave it out of the formula."
+                )
+        width = sum(
+            math.prod(sizes.get(name, 1) for name in self.formula.columns([term]))
+            for term in self.terms
+        )
+        if rows * width > MAX_CELLS:
+            raise ValueError(
+                f"The formula makes about {width:,} columns of {rows:,} rows, and the limit is "
+                f"{MAX_CELLS:,} cells. Use fewer terms, or write many levels as (1 | group)."
+            )
+
+
+class Grouping:
+    """The combinations of some columns' values that occur, numbered in sorted order."""
+
+    def __init__(self, by: Iterable[str], table: Table) -> None:
+        self.by = tuple(by)
+        self.name = ":".join(self.by)
+        self.codes, self._keys = self._factorised(table)
+        self.levels = [":".join(map(as_text, key)) for key in self._keys]
+        if len(self.levels) < 2:
+            raise ValueError(
+                f"The group {self.name!r} has only the level {self.levels[0]!r}, so its effect "
+                "cannot be told from the intercept. Leave the term out."
+            )
+
+    def new_codes(self, table: Table, new_levels: bool) -> np.ndarray:
+        """Codes of other rows. Levels that were not fitted are numbered after those that were."""
+        codes, keys = self._factorised(table)
+        known = {key: number for number, key in enumerate(self._keys)}
+        codes = np.array([known.setdefault(key, len(known)) for key in keys], np.int32)[codes]
+        if not new_levels and (unseen := codes >= len(self.levels)).any():
+            labels = np.array([":".join(map(as_text, key)) for key in known], object)
+            problem = "That level was not fitted. Pass new_levels=True to draw an effect for it."
+            table.refuse(unseen, self.name, labels[codes], problem)
+        return codes
+
+    def _factorised(self, table: Table) -> tuple[np.ndarray, list[tuple]]:
+        columns = [table.categories(name).cat for name in self.by]
+        codes = np.zeros(len(table), np.int64)
+        for column in columns:
+            combined = codes * len(column.categories) + column.codes.to_numpy()
+            codes, found = pd.factorize(combined, sort=True)
+        example = np.empty(len(found), int)
+        example[codes] = np.arange(len(codes))
+        values = [column.categories[column.codes.to_numpy()[example]] for column in columns]
+        return codes.astype(np.int32), list(zip(*values, strict=True))

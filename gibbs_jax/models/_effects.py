@@ -1,0 +1,195 @@
+"""Group effects: varying intercepts and slopes, independent or correlated."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+from gibbs_jax.models._coefficients import ROUNDING, Scale
+from gibbs_jax.models._design import Encoder, Grouping
+from gibbs_jax.models._formula import Formula, GroupTerm
+from gibbs_jax.models._priors import Parameter, Priors
+from gibbs_jax.models._ready import Names, report
+from gibbs_jax.models._table import Table
+
+INTERCEPT = "intercept"
+MAX_COLUMNS = 8
+LKJ_CONCENTRATION = 2.0
+
+
+class Effects:
+    """All the effects of one grouping.
+
+    Attributes:
+        columns: What varies by group: the intercept, or a predictor's slope.
+        blocks: The columns' numbers, in sets that are correlated.
+    """
+
+    def __init__(self, formula: Formula, terms: Sequence[GroupTerm], table: Table) -> None:
+        self.grouping = Grouping(terms[0].by, table)
+        self.name, self.levels = self.grouping.name, len(self.grouping.levels)
+        self._encoders = [Encoder(formula, term.terms, table) for term in terms]
+        self._raw = self._predictors(table)
+        self.columns: list[str] = []
+        self.blocks: list[list[int]] = []
+        for term, encoder in zip(terms, self._encoders, strict=True):
+            own = [INTERCEPT] * encoder.has_intercept + encoder.names
+            numbers = list(range(len(self.columns), len(self.columns) + len(own)))
+            self.blocks += [numbers] if term.correlated else [[k] for k in numbers]
+            self.columns += own
+        self.sloped = [k for k, x in enumerate(self._raw) if x is not None]
+        if twice := [name for name in self.columns if self.columns.count(name) > 1]:
+            raise ValueError(
+                f"The formula lets {twice[0]!r} vary by {self.name!r} twice. A term such as "
+                f"(x | {self.name}) includes the intercept, and (0 + x | {self.name}) does not."
+            )
+        if len(self.columns) > MAX_COLUMNS:
+            raise ValueError(
+                f"{len(self.columns)} coefficients vary by {self.name!r}, and the limit is "
+                f"{MAX_COLUMNS}. For a factor f with many levels, write (1 | {self.name}/f)."
+            )
+
+    def _predictors(self, table: Table) -> list[np.ndarray | None]:
+        return [x for e in self._encoders for x in [None] * e.has_intercept + list(e(table).T)]
+
+    def choose_priors(
+        self, scale: Scale, centres: Mapping[str, float], priors: Priors, names: Names
+    ) -> list[np.ndarray]:
+        """Fix the working scale and the priors. Returns the working predictors of the slopes.
+
+        `centres` are those of the fixed columns, with which slopes trade off exactly if they match.
+        """
+        size, sd_site = len(self.columns), f"sd_{self.name}"
+        self._centres, self._spreads = np.zeros(size), np.ones(size)
+        self._mixing = np.zeros((size, size))
+        self._sds: list[tuple[str, Parameter]] = []
+        self._sites = [names.working(f"effect_{self.name}_{k}") for k in range(size)]
+        self._partials: dict[tuple[int, int], tuple[str, float]] = {}
+        self.is_plain = size == 1 and not self.sloped
+        for block in self.blocks:
+            # Only a full covariance matrix makes the same model wherever the origin is.
+            centred = len(block) > 1 and block[0] not in self.sloped
+            for k in block:
+                self._standardise(k, centres, block[0] if centred else None)
+                name = sd_site if self.is_plain else f"{sd_site}[{self.columns[k]}]"
+                unit, spread = scale.unit / self._spreads[k], scale.spread / self._spreads[k]
+                remark = ", at the predictors' means" * (centred and k == block[0])
+                key = priors.key(name, sd_site)
+                prior = priors.take(name, dist.Exponential(1 / spread), remark, key=key)
+                self._sds.append((names.working(f"{sd_site}_{k}"), Parameter(prior, 0.0, unit)))
+            if len(block) > 1:
+                self._choose_correlations(block, centred, priors, names)
+        self._mixing *= scale.unit
+        names.axis(self.name, self.grouping.levels, [f"effect_{self.name}"])
+        if not self.is_plain:
+            names.axis(f"{self.name}_term", self.columns, [f"effect_{self.name}", sd_site])
+        if self._partials:
+            pairs = [f"{self.columns[j]} & {self.columns[k]}" for j, k in self._partials]
+            names.axis(f"{self.name}_pair", pairs, [f"cor_{self.name}"])
+        working, self._raw = self._to_working(self._raw), []
+        return working
+
+    def _standardise(self, k: int, centres: Mapping[str, float], intercept: int | None) -> None:
+        if (x := self._raw[k]) is not None:
+            if intercept is not None:
+                self._centres[k] = centres.get(self.columns[k]) or x.mean()
+            self._spreads[k] = np.sqrt(np.mean((x - self._centres[k]) ** 2))
+            if x.std() <= ROUNDING * abs(x.mean()):
+                raise ValueError(
+                    f"{self.columns[k]!r} is the same in every row, so it has no slope to vary by "
+                    f"{self.name!r}. Leave it out of the formula."
+                )
+            if intercept is not None:
+                self._mixing[intercept, k] = -self._centres[k] / self._spreads[k]
+        self._mixing[k, k] = 1 / self._spreads[k]
+
+    def _choose_correlations(
+        self, block: list[int], centred: bool, priors: Priors, names: Names
+    ) -> None:
+        """An LKJ prior is independent betas on partial correlations (Lewandowski et al., 2009)."""
+        default = dist.LKJ(len(block), LKJ_CONCENTRATION)
+        prior = priors.take(f"cor_{self.name}", default, ", at the predictors' means" * centred)
+        for j, k in itertools.combinations(block, 2):
+            shape = float(prior.concentration) + (block[-1] - j - 1) / 2
+            self._partials[j, k] = names.working(f"cor_{self.name}_{j}_{k}"), shape
+
+    def _to_working(self, raw: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        return [(raw[k] - self._centres[k]) / self._spreads[k] for k in self.sloped]
+
+    def new_slopes(self, table: Table) -> list[np.ndarray]:
+        return self._to_working(self._predictors(table))
+
+    def sample(self, codes: Array, slopes: Sequence[Array], unseen: int) -> Array:
+        """The statements. Returns their share of the working linear predictor."""
+        sds = [parameter.sample(site) for site, parameter in self._sds]
+        factor = self._cholesky(sds)
+        effects = self._effects(factor, self._sites, self.levels)
+        self._report(factor, effects)
+        if unseen:
+            new = self._effects(factor, [f"{site}_new" for site in self._sites], unseen)
+            effects = [jnp.concatenate(pair) for pair in zip(effects, new, strict=True)]
+        by = dict(zip(self.sloped, slopes, strict=True))
+        return sum(x[codes] * by[k] if k in by else x[codes] for k, x in enumerate(effects))
+
+    def _cholesky(self, sds: Sequence[Array]) -> dict[tuple[int, int], Array]:
+        """The entries of the covariance matrix's factor that are not zero."""
+        factor = {(k, k): sd for k, sd in enumerate(sds)}
+        for (j, k), (site, shape) in self._partials.items():
+            chance = numpyro.sample(site, dist.Beta(shape, shape))
+            factor[k, j] = factor[k, k] * (2 * chance - 1)
+            factor[k, k] *= 2 * jnp.sqrt(chance * (1 - chance))
+        return factor
+
+    def _effects(
+        self, factor: Mapping[tuple[int, int], Array], sites: Sequence[str], count: int
+    ) -> list[Array]:
+        """Correlated columns come one at a time given the earlier ones, as plain normal effects."""
+        effects = []
+        for block in self.blocks:
+            standard: dict[int, Array] = {}
+            for k in block:
+                if len(block) == 1:  # This spelling suits NUTS, and gets the same plan.
+                    noise = numpyro.sample(sites[k], dist.Normal(0.0, 1.0).expand([count]))
+                    effects.append(factor[k, k] * noise)
+                    continue
+                mean = sum((factor[k, j] * z for j, z in standard.items()), 0.0)
+                law = dist.Normal(mean, factor[k, k]).expand([count])
+                effects.append(numpyro.sample(sites[k], law))
+                standard[k] = (effects[-1] - mean) / factor[k, k]
+        return effects
+
+    def _report(self, factor: Mapping[tuple[int, int], Array], effects: Sequence[Array]) -> None:
+        if self.is_plain:
+            unit = self._mixing[0, 0]
+            report(**{f"sd_{self.name}": unit * factor[0, 0]})
+            report(**{f"effect_{self.name}": unit * effects[0]})
+            return
+        numbers = range(len(effects))
+        root = self._mixing @ jnp.array(
+            [[factor.get((k, j), 0.0) for j in numbers] for k in numbers]
+        )
+        sd = jnp.sqrt(jnp.sum(root**2, axis=1))
+        report(**{f"sd_{self.name}": sd})
+        if self._partials:
+            cor = [root[j] @ root[k] / (sd[j] * sd[k]) for j, k in self._partials]
+            report(**{f"cor_{self.name}": jnp.stack(cor)})
+        report(**{f"effect_{self.name}": jnp.stack(effects, axis=1) @ self._mixing.T})
+
+    def is_constant(self, column: np.ndarray) -> bool:
+        """Whether a column has one value for each level."""
+        values = np.empty(self.levels)
+        values[self.grouping.codes] = column
+        return bool(np.array_equal(values[self.grouping.codes], column))
+
+
+def group_effects(formula: Formula, table: Table) -> list[Effects]:
+    terms: dict[frozenset[str], list[GroupTerm]] = {}
+    for term in formula.groups:
+        terms.setdefault(frozenset(term.by), []).append(term)
+    return [Effects(formula, own, table) for own in terms.values()]

@@ -1,0 +1,206 @@
+"""A formula taken apart into its response, fixed terms, offsets and group terms.
+
+formulaic parses and evaluates the terms. It has no group terms, and it reads names as Python does,
+so columns go to it under plain aliases: `Sepal.Length`, `yield` and `C` are then names like any.
+"""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import formulaic
+from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.types import Term
+
+from gibbs_jax.models.catalogue import READY
+
+Role = Literal["number", "category", "either"]
+
+COLUMN_OPTIONS = ("trials", "lower", "upper")
+_WORD = re.compile(
+    r"""`(?P<quoted>[^`]+)`|"[^"]*"|'[^']*'|(?<![\w.])(?P<name>[^\W\d][\w.]*)(?P<call>\s*\(|\s*=(?!=))?"""
+)
+_ALIAS = re.compile(r"_column(\d+)_")
+_CATEGORIES = re.compile(r"\b(?:C|factor)\((_column\d+_)[,)]")
+_GROUP = re.compile(r"_group(\d+)_")
+_PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
+
+
+class GroupTerm(NamedTuple):
+    """`(terms | by)`, or `(terms || by)` if the effects are not correlated."""
+
+    terms: list[Term]
+    by: tuple[str, ...]
+    correlated: bool
+
+
+@dataclass
+class Formula:
+    """Terms are in aliases, and everything else in the columns' own names."""
+
+    names: list[str]
+    response: Term
+    fixed: list[Term]
+    offsets: list[Term]
+    groups: list[GroupTerm]
+
+    def alias(self, name: str) -> str:
+        return f"_column{self.names.index(name)}_"
+
+    def restored(self, text: Any) -> str:
+        return _ALIAS.sub(lambda match: self.names[int(match[1])], str(text))
+
+    def columns(self, terms: Iterable[Term]) -> list[str]:
+        found = (number for term in terms for number in _ALIAS.findall(str(term)))
+        return [self.names[int(number)] for number in dict.fromkeys(found)]
+
+    def plain(self, term: Term) -> str | None:
+        """The column's name, if the term is nothing more."""
+        return self.restored(term) if _ALIAS.fullmatch(str(term)) else None
+
+    @property
+    def predictors(self) -> list[Term]:
+        return [*self.fixed, *self.offsets, *(t for group in self.groups for t in group.terms)]
+
+    @property
+    def grouping(self) -> list[str]:
+        return list(dict.fromkeys(name for group in self.groups for name in group.by))
+
+    @property
+    def declared(self) -> set[str]:
+        """The columns that the formula itself calls categories."""
+        texts = map(str, self.predictors)
+        return {self.restored(alias) for text in texts for alias in _CATEGORIES.findall(text)}
+
+
+def parse(text: str, header: Sequence[str], reserved: Iterable[str] = ()) -> Formula:
+    """A dot stands for the columns of `header` that have no other job, here or as `reserved`."""
+    if not isinstance(text, str):
+        raise ValueError(
+            f"The formula must be text such as 'y ~ x', but is a {type(text).__name__}. "
+            "It comes first, and the data second."
+        )
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(header))}
+
+    def aliased(match: re.Match[str]) -> str:
+        name = match["quoted"] or match["name"]
+        python = name and (keyword.iskeyword(name) or name.startswith(("np.", "contr.")))
+        if not name or match["call"] or (python and name not in numbers):
+            return match[0]
+        return f"_column{numbers.setdefault(name, len(numbers))}_"
+
+    # Inside a call, Python would read R's power as an exclusive or.
+    left, tilde, right = _WORD.sub(aliased, text).replace("^", "**").partition("~")
+    formula = Formula(list(numbers), Term([]), [], [], [])
+    try:
+        if not (tilde and left.strip() and right.strip()):
+            raise ValueError("It needs a response, a tilde and terms, as in 'y ~ x' or 'y ~ 1'.")
+        _fill(formula, left, right, set(header) - set(reserved))
+    except (ValueError, FormulaicError, SyntaxError) as error:
+        cause = formula.restored(error).splitlines()[0]
+        raise ValueError(f"The formula {text!r} cannot be read. {cause}") from None
+    return formula
+
+
+def _fill(formula: Formula, left: str, right: str, free: set[str]) -> None:
+    if "cbind(" in left or "|" in left:
+        raise ValueError("Put one column on the left. For counts of successes, pass trials= too.")
+    responses = _terms(f"0 + {left}")
+    if len(responses) != 1 or responses[0].degree != 1 or not formula.columns(responses):
+        raise ValueError("The response must be one column, or one call such as I(a - b).")
+    formula.response = responses[0]
+    right, bars = _without_groups(right)
+    for bar in bars:
+        formula.groups += _group_terms(formula, bar)
+    offsets = re.findall(r"\boffset\([^+]*", right)
+    taken = {*formula.columns(responses), *formula.grouping}
+    taken |= {formula.restored(found[0]) for text in offsets for found in _ALIAS.finditer(text)}
+    free = free - taken
+    dot = [f"_column{number}_" for number, name in enumerate(formula.names) if name in free]
+    seen = 0
+    for term in _terms(right, dot):
+        if _GROUP.fullmatch(str(term)):
+            seen += 1
+        elif term.degree == 1 and str(term).startswith("offset("):
+            formula.offsets.append(term)
+        elif _GROUP.search(str(term)) or re.search(r"\boffset\(", str(term)):
+            raise ValueError("Group terms and offsets can only be added, with +.")
+        else:
+            formula.fixed.append(term)
+    if seen != len(bars) or len(formula.offsets) != len(offsets):
+        raise ValueError("Group terms and offsets can only be added, with +, and only once.")
+    if formula.response in formula.fixed:
+        raise ValueError("The response is among the predictors too.")
+
+
+def _terms(text: str, dot: Sequence[str] = ()) -> list[Term]:
+    context = {"__formulaic_variables_available__": dot}
+    return list(formulaic.Formula(text, _parser=_PARSER, _context=context))
+
+
+def _without_groups(text: str) -> tuple[str, list[str]]:
+    """The text with a placeholder for each `(a | b)`, and what was inside each."""
+    kept, bars, depth, start, end = "", [], 0, 0, 0
+    for position, character in enumerate(text):
+        depth += (character == "(") - (character == ")")
+        if character == "(" and depth == 1:
+            start = position
+        elif character == "|" and depth == 0:
+            raise ValueError("Put a group term in parentheses, as in (1 | group).")
+        elif character == ")" and depth == 0:
+            is_call = re.search(r"\w$", text[:start])  # There a bar means "or".
+            if "|" in text[start:position] and not is_call:
+                kept, end = f"{kept}{text[end:start]} _group{len(bars)}_ ", position + 1
+                bars.append(text[start + 1 : position])
+    if depth:
+        raise ValueError("Its parentheses do not match.")
+    return kept + text[end:], bars
+
+
+def _group_terms(formula: Formula, text: str) -> list[GroupTerm]:
+    left, bar, right = text.rpartition("||" if "||" in text else "|")
+    terms = _terms(left) if left.strip() else []
+    factors = _terms("0 + " + _CATEGORIES.sub(r"\1", right)) if right.strip() else []
+    plain = all(_ALIAS.fullmatch(str(part)) for term in factors for part in term.factors)
+    if not (terms and factors and plain) or "offset(" in left:
+        raise ValueError(
+            "A group term has effects before its bar and columns after it, as in (1 | a), "
+            "(x | a), (1 | a/b) or (1 | a:b)."
+        )
+    return [GroupTerm(terms, tuple(formula.columns([term])), bar == "|") for term in factors]
+
+
+def columns(
+    formula: str, header: Sequence[str] = (), *, model: str = "linear", **options: Any
+) -> dict[str, Role]:
+    """The columns that a ready model will read, and what it takes each of them to hold.
+
+    Args:
+        formula: The formula, or the name of a series model's column.
+        header: The names of the columns at hand, for which a dot in the formula stands.
+        model: The name of the ready model.
+        options: Its other arguments, some of which may name columns.
+    """
+    if READY[model].kind != "formula":
+        time = options.get("time")
+        return {formula: "number", time: "either"} if time else {formula: "number"}
+    extra = [options[key] for key in COLUMN_OPTIONS if isinstance(options.get(key), str)]
+    parsed = parse(formula, header, extra)
+    binary = model in ("probit", "logistic") and options.get("trials") is None
+    counted = not binary and parsed.plain(parsed.response)
+    numeric = {counted, *parsed.columns(parsed.offsets), *extra}
+    used = [*parsed.columns([parsed.response, *parsed.predictors]), *parsed.grouping, *extra]
+    values = _CATEGORIES.sub("", " ".join(map(str, [parsed.response, *parsed.predictors])))
+    return {
+        name: "number"
+        if name in numeric
+        else "either"
+        if parsed.alias(name) in values
+        else "category"
+        for name in used
+    }
