@@ -21,7 +21,7 @@ from gibbs_jax.derive import DerivedSampler, ModelError, derive
 from gibbs_jax.derive.reading.arguments import check_arguments, describe, snapshot
 from gibbs_jax.driver.guards import available_memory
 from gibbs_jax.driver.layout import available_cores
-from gibbs_jax.driver.sampling import _moving_sites, _names, _stats
+from gibbs_jax.driver.programs import moving_sites, names_in, step_stats
 from gibbs_jax.driver.session import precision, progress_bar, runner_for
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.compiling import default_platform
@@ -93,7 +93,7 @@ def sample_batch(
             return derive(model, own, steps=steps and steps(own), init=init, textbook=textbook)
 
         is_long = members.size * lengths.chains * lengths.warmup >= _LONG_WARMUP
-        template = _template(model, derived, members, is_long, _names(keep))
+        template = _template(model, derived, members, is_long, names_in(keep))
         pool = ThreadPoolExecutor(available_cores(), thread_name_prefix="gibbs-jax")
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         (valid,) = for_each_member(template.member, [template.valid], pool)(members.arrays)
@@ -200,7 +200,7 @@ class _Job:
                 rounds = runner.sample(lengths.samples * lengths.thinning, sinks)
                 yield from (share * sweeps for sweeps in rounds)
                 last = runner.stacked(lambda group: {**group.state, "_member": []})
-                self._moving = _moving_sites(chain, runner.moves)
+                self._moving = moving_sites(chain, runner.moves)
             self._record(part, draws, last)
             self.done = part.stop
 
@@ -225,7 +225,7 @@ class _Job:
         template, by_member = self._template, (self._size, self._lengths.chains)
         failed = self._failed[part] = last["_broken"].reshape(by_member).any(axis=1)
         inner = template.state["_chain"]
-        for name, x in _stats(
+        for name, x in step_stats(
             template.sampler.sweep, inner, last["_chain"], len(last["_broken"])
         ).items():
             table = np.empty((self._members.size, by_member[1], *x.shape[1:]), x.dtype)

@@ -1,16 +1,19 @@
 """What `sample` refuses before it starts, and what it warns about afterwards."""
 
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from gibbs_jax.diagnostics.convergence import convergence_problems
+from gibbs_jax.diagnostics.nested import nested_problems
+from gibbs_jax.diagnostics.sums import most_batches
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.state import is_float, nbytes
+from gibbs_jax.engine.tracing import Chain
 from gibbs_jax.fit import ConvergenceWarning, Fit
 
 _ALWAYS_FITS = 2**26  # bytes
@@ -59,19 +62,21 @@ def _bad_data(array: np.ndarray) -> str:
     )
 
 
-def allocate_draws(
-    sites: Mapping[str, Node], state: Any, num_chains: int, num_samples: int
-) -> dict[str, np.ndarray]:
-    """Room for the draws, or an error if they and the chains' states cannot fit in memory."""
-    draw_bytes = num_chains * num_samples * nbytes(list(sites.values()))
-    # A round holds the old states and the new, and the fit holds a copy.
-    needed = draw_bytes + 3 * num_chains * nbytes(state)
+def allocate_draws(fit: Fit, chain: Chain) -> dict[str, np.ndarray]:
+    """Room for all the draws that a fit asks for, or an error if its run cannot fit in memory."""
+    num_chains, num_samples, outputs = fit.num_chains, fit.num_requested, chain.keep.code.outputs
+    sites = {name: outputs[name] for name in fit.draws}
+    # A round holds the old states and sums and the new, and the fit holds a copy.
+    sums = 8 * (most_batches(num_chains) + 2) * sum(outputs[n].size for n in fit.running or ())
+    working = 3 * nbytes(chain.sampling.step.code.inputs[1]) + 2 * sums
+    needed = num_chains * (num_samples * nbytes(list(sites.values())) + working)
     if needed > _ALWAYS_FITS and needed > (free := available_memory()):
-        largest = sorted(sites, key=lambda name: -nbytes(sites[name]))[:3]
+        largest = sorted(outputs, key=lambda name: -nbytes(outputs[name]))[:3]
         raise MemoryError(
             f"{num_chains:,} chains of {num_samples:,} draws need {needed / 1e9:,.1f} GB of "
             f"memory, but {free / 1e9:,.1f} GB are free. Name fewer sites in `keep` (the largest: "
-            f"{', '.join(largest)}), lower num_samples and raise `thinning`, or run fewer chains."
+            f"{', '.join(largest)}) and summarise the others with `running`, lower num_samples "
+            "and raise `thinning`, or run fewer chains."
         )
     return {
         name: np.empty((num_chains, num_samples, *node.shape), node.dtype)
@@ -90,24 +95,54 @@ def available_memory() -> int:
     return free
 
 
-def warn_about(fit: Fit, moving: list[str], not_finite: set[str]) -> None:
-    """Warn once about everything that puts the draws in doubt. Only `moving` sites should mix."""
-    from gibbs_jax.diagnostics import convergence_problems
+class Findings(NamedTuple):
+    """What a run knows that its fit does not. Only `moving` sites should mix."""
 
-    problems = [_not_finite(name, fit.draws[name]) for name in sorted(not_finite)]
+    moving: list[str]
+    not_finite: set[str]
+
+
+def is_finite(draws: np.ndarray) -> bool:
+    return not is_float(draws) or bool(
+        np.isfinite([draws.min(initial=0), draws.max(initial=0)]).all()
+    )
+
+
+def warn_about(fit: Fit, findings: Findings, stacklevel: int) -> None:
+    """Warn of an interruption, and once about everything that puts the draws in doubt."""
+    if fit.interrupted:
+        message = f"Interrupted: returning the first {fit.num_samples:,} draws of each chain."
+        warnings.warn(message, stacklevel=stacklevel + 1)
+    not_finite = sorted(findings.not_finite & fit.draws.keys())
+    problems = [_not_finite(name, fit.draws[name]) for name in not_finite]
     for name, counts in fit.stats.items():
         if name.endswith(("divergences", "failures")) and counts.sum() > 0:
             problems.append(f"{name}: {counts.sum():,.0f}. The draws may be biased.")
     exempt = {*not_finite, *fit.labels.hidden}
-    judged = {name: fit.draws[name] for name in moving if name not in exempt}
-    unmixed = convergence_problems(judged) if judged and fit.num_samples else []
+    unmixed = _unmixed(fit, [name for name in findings.moving if name not in exempt])
     problems = [problem for problem in problems if problem] + unmixed
     if len(problems) > _MAX_LINES:
-        problems[_MAX_LINES:] = [f"And {len(problems) - _MAX_LINES} more: see fit.summary()."]
-    if unmixed:
-        problems.append("Raise num_warmup and num_samples, and look at fit.plot().")
+        table = "fit.summary()" if fit.draws else "fit.running"
+        problems[_MAX_LINES:] = [f"And {len(problems) - _MAX_LINES} more: see {table}."]
+    if unmixed and fit.superchains:
+        problems.append("Raise num_warmup to forget the starts, and num_chains for more draws.")
+    elif unmixed:
+        look = "fit.plot()" if fit.draws else "fit.running"
+        problems.append(f"Raise num_warmup and num_samples, and look at {look}.")
     if problems:
-        warnings.warn("\n".join(problems), ConvergenceWarning, stacklevel=3)
+        warnings.warn("\n".join(problems), ConvergenceWarning, stacklevel=stacklevel + 1)
+
+
+def _unmixed(fit: Fit, sites: list[str]) -> list[str]:
+    problems = []
+    if stored := {name: fit.draws[name] for name in sites if name in fit.draws}:
+        if fit.superchains:
+            problems = nested_problems(stored, fit.superchains, fit.labels)
+        else:
+            problems = convergence_problems(stored, fit.labels)
+    if fit.running:
+        problems += fit.running.problems([name for name in sites if name not in stored])
+    return problems
 
 
 def _not_finite(name: str, draws: np.ndarray) -> str:

@@ -163,10 +163,10 @@ def test_ctrl_c_returns_the_draws_so_far(cores, ctrl_c):
         return count(key, state)
 
     with pytest.warns(UserWarning, match="Interrupted"):
-        fit = sample(gj.Sampler({"n": 0}, step), num_samples=10**6, num_warmup=2)
+        fit = sample(gj.Sampler({"n": 0}, step), num_samples=10**6, num_warmup=0)
     assert fit.interrupted
     assert 1 <= fit.num_samples <= 50
-    np.testing.assert_array_equal(fit.draws["n"], [np.arange(3, fit.iterations + 1)] * 4)
+    np.testing.assert_array_equal(fit.draws["n"], [np.arange(1, fit.iterations + 1)] * 4)
     np.testing.assert_array_equal(fit.last_state["n"], [fit.iterations] * 4)
 
 

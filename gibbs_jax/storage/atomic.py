@@ -1,0 +1,67 @@
+"""Writing a file so that its path always holds either all of the old content or all of the new."""
+
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` if the block ends without an error.
+
+    It is written beside `path` under a hidden name. Only a process that is killed leaves it behind,
+    and the next write to `path` removes it.
+    """
+    with _temporary(path) as (target, temporary):
+        with open(temporary, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    with suppress(OSError):  # Not every system can open a folder.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def check_writable(path: PathLike) -> None:
+    """Raise now what `replacing` would raise for a missing folder or a lack of permission."""
+    with _temporary(path) as (_, temporary):
+        temporary.touch(exist_ok=False)
+
+
+@contextmanager
+def _temporary(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: the file is read-only.")
+    # A digest, as the name itself may be too long to add to.
+    stem = f".gibbs-jax-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}"
+    for stale in target.parent.glob(f"{stem}-*.tmp"):
+        with suppress(OSError):
+            stale.unlink()
+    temporary = target.with_name(f"{stem}-{secrets.token_hex(4)}.tmp")
+    try:
+        yield target, temporary
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"Cannot write {path}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
