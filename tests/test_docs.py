@@ -7,12 +7,28 @@ import jax
 import pytest
 
 ROOT = Path(__file__).parents[1]
+EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def named(pages):
+    return pytest.mark.parametrize("page", pages, ids=[page.name for page in pages])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/derive.md", "docs/steps.md"])
-def test_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
+@named([page for page in PAGES if EXAMPLE.search(page.read_text())])
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "\n".join(EXAMPLE.findall(page.read_text()))
     with jax.enable_x64(False):
-        exec(compile("\n".join(examples), page, "exec"), {"__name__": "example"})
+        exec(compile(script, page.name, "exec"), {"__name__": "example"})
+
+
+@named(PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
