@@ -24,16 +24,17 @@ class Labels:
     hidden: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
-    def positions(self, site: str, shape: tuple[int, ...]) -> list[Sequence[str] | range]:
-        """For each axis of a site, the names of its positions, or else their numbers from 0.
+    def positions(
+        self, site: str, shape: tuple[int, ...], origin: int = 0
+    ) -> list[Sequence[str] | range]:
+        """For each axis of a site, the names of its positions, or else their numbers.
 
         Names that do not fit the site, as after a user has sliced its draws, are never applied.
         """
+        numbers = [range(origin, origin + size) for size in shape]
         dims = self.dims.get(site, ())
-        if len(dims) != len(shape):
-            return [range(size) for size in shape]
-        named = zip((self.coords.get(dim, ()) for dim in dims), shape, strict=True)
-        return [names if len(names) == size else range(size) for names, size in named]
+        named = [self.coords.get(dim, ()) for dim in dims] if len(dims) == len(shape) else numbers
+        return [x if len(x) == len(y) else y for x, y in zip(named, numbers, strict=True)]
 
 
 def labels_of(model: Callable[..., Any] | None, data: Mapping[str, Any]) -> Labels:

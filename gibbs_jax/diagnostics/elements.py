@@ -57,10 +57,12 @@ def element_name(
     return f"{site}[{','.join(str(names[index]) for names, index in axes)}]"
 
 
-def element_names(site: str, shape: tuple[int, ...], labels: Labels | None = None) -> list[str]:
+def element_names(
+    site: str, shape: tuple[int, ...], labels: Labels | None = None, origin: int = 0
+) -> list[str]:
     if not shape:
         return [site]
-    axes = [map(str, names) for names in (labels or Labels()).positions(site, shape)]
+    axes = [map(str, names) for names in (labels or Labels()).positions(site, shape, origin)]
     return [f"{site}[{','.join(index)}]" for index in product(*axes)]
 
 

@@ -39,9 +39,9 @@ def densities(axes: "Axes", samples: list[np.ndarray]) -> None:
             axes.plot(levels, counts / len(sample), "o:", markersize=4, linewidth=0.8)
         axes.locator_params(axis="x", integer=True)
     else:
-        low, high = _bulk(pooled)
+        low, high = bulk(pooled)
         for sample in samples:
-            (grid,), density = _smoothed([sample], [(low, high)], GRID_POINTS)
+            (grid,), density = smoothed([sample], [(low, high)], GRID_POINTS)
             axes.plot(grid, density, linewidth=1.2)
     axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
 
@@ -50,7 +50,7 @@ def joint_density(axes: "Axes", x: np.ndarray, y: np.ndarray) -> None:
     """Shade the regions of highest density that hold 25%, 50%, 75% and 95% of the draws."""
     if np.ptp(x) == 0 or np.ptp(y) == 0:
         return
-    grids, density = _smoothed([x, y], [_bulk(x), _bulk(y)], GRID_POINTS // 2)
+    grids, density = smoothed([x, y], [bulk(x), bulk(y)], GRID_POINTS // 2)
     ordered = np.sort(density.ravel())
     below = np.searchsorted(ordered.cumsum() / ordered.sum(), [0.05, 0.25, 0.5, 0.75])
     levels = np.unique([*ordered[below], 1.01 * ordered[-1]])
@@ -60,7 +60,7 @@ def joint_density(axes: "Axes", x: np.ndarray, y: np.ndarray) -> None:
 
 def scatter(axes: "Axes", x: np.ndarray, y: np.ndarray) -> None:
     step = -(-x.size // MAX_POINTS)
-    inside = (x.clip(*_bulk(x)) == x) & (y.clip(*_bulk(y)) == y)
+    inside = (x.clip(*bulk(x)) == x) & (y.clip(*bulk(y)) == y)
     axes.plot(x[inside][::step], y[inside][::step], ".", markersize=3, alpha=0.3, markeredgewidth=0)
 
 
@@ -93,14 +93,14 @@ def ranks(axes: "Axes", chains: np.ndarray) -> None:
     axes.set(xlabel="Rank among all chains", ylabel="Chain", yticks=range(len(chains)))
 
 
-def _bulk(values: np.ndarray) -> tuple[float, float]:
+def bulk(values: np.ndarray) -> tuple[float, float]:
     """The range of the values, less outliers that would squeeze the rest into a spike."""
     low, high = np.quantile(values, [0.025, 0.975])
     reach = (high - low) or np.ptp(values)
     return max(values.min(), low - reach), min(values.max(), high + reach)
 
 
-def _smoothed(
+def smoothed(
     samples: list[np.ndarray], ranges: list[tuple[float, float]], points: int
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """A binned Gaussian kernel density with Silverman's bandwidth, reflected at the ends."""

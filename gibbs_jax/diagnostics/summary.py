@@ -1,5 +1,6 @@
 """The table of posterior statistics, for a terminal, a notebook or a data frame."""
 
+import sys
 from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gibbs_jax.diagnostics.elements import (
+    BLOCK_VALUES,
     Draws,
     Sites,
     chosen,
@@ -16,7 +18,7 @@ from gibbs_jax.diagnostics.elements import (
 )
 from gibbs_jax.diagnostics.mixing import Mixing, quantile
 from gibbs_jax.diagnostics.spectrum import spectral_se
-from gibbs_jax.diagnostics.tables import Table, html_table, text_table
+from gibbs_jax.diagnostics.tables import Table, html_table, shortened, text_table
 from gibbs_jax.labels import Labels
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ QUANTILES = {"2.5%": 0.025, "25%": 0.25, "50%": 0.5, "75%": 0.75, "97.5%": 0.975
 COLUMNS = (*MOMENTS, *MIXING, *QUANTILES)
 
 MAX_ROWS = 60
+MAX_LETTERS = 48  # of a name, unless every row is asked for
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,6 +118,10 @@ class Summary:
                 worst = int(np.nan_to_num(np.ravel(site["rhat"])).argmax())
                 chosen[-1] = max(chosen[-1], worst)
             rows += [int(end - size) + index for index in chosen]
+        if max_rows is not None and len(rows) > max_rows:
+            rhats = np.concatenate([np.ravel(site["rhat"]) for site in self.statistics.values()])
+            rest = rows[max(max_rows, 1) - 1 :]
+            rows[-len(rest) :] = [rest[np.nan_to_num(rhats[rest]).argmax()]]
         return rows
 
     def _tables(self, max_rows: int | None) -> tuple[dict[str, Table], list[str]]:
@@ -122,7 +129,10 @@ class Summary:
         rows = self._shown(max_rows)
         first: Table = [["", *MOMENTS.values(), *MIXING.values()]]
         second: Table = [["", *QUANTILES]]
-        for row in rows:
+        heads = shortened(
+            [names[row] for row in rows], sys.maxsize if max_rows is None else MAX_LETTERS
+        )
+        for row, head in zip(rows, heads, strict=True):
             cell = {column: float(values[row]) for column, values in columns.items()}
             digits = _digits(cell["mean"], cell["sd"])
             formats = dict.fromkeys(("mean", *QUANTILES), f".{digits}g")
@@ -131,8 +141,8 @@ class Summary:
                 column: "NA" if np.isnan(value) else format(value, formats.get(column, ".4g"))
                 for column, value in cell.items()
             }
-            first.append([names[row], *(text[column] for column in (*MOMENTS, *MIXING))])
-            second.append([names[row], *(text[column] for column in QUANTILES)])
+            first.append([head, *(text[column] for column in (*MOMENTS, *MIXING))])
+            second.append([head, *(text[column] for column in QUANTILES)])
         tables = {"1. Mean, spread, standard error of the mean, and mixing:": first}
         tables["2. Quantiles:"] = second
         if len(rows) == len(names):
@@ -165,11 +175,18 @@ def summarize(
     arrays = chosen(draws, sites, labels)
     if not arrays:
         raise ValueError("There are no draws to summarise. Keep at least one site.")
-    statistics = {}
-    for site, values in arrays.items():
-        table = over_blocks(_statistics, values)
-        statistics[site] = dict(zip(COLUMNS, table.reshape(-1, *values.shape[2:]), strict=True))
+    tables = {site: over_blocks(_statistics, x) for site, x in arrays.items() if x.ndim > 2}
+    scalars = [site for site in arrays if site not in tables]
     chains, samples = next(iter(arrays.values())).shape[:2]
+    step = max(1, 16 * BLOCK_VALUES // (chains * samples))
+    for first in range(0, len(scalars), step):  # One at a time, each would cost a millisecond.
+        batch = scalars[first : first + step]
+        stacked = np.moveaxis(np.array([arrays[site] for site in batch], float), 0, 2)
+        tables.update(zip(batch, over_blocks(_statistics, stacked).T, strict=True))
+    statistics = {
+        site: dict(zip(COLUMNS, tables[site].reshape(-1, *values.shape[2:]), strict=True))
+        for site, values in arrays.items()
+    }
     return Summary(statistics, chains, samples, start, thinning, labels or Labels())
 
 

@@ -5,6 +5,18 @@ from html import escape
 Table = list[list[str]]
 
 
+def shortened(names: list[str], letters: int) -> list[str]:
+    """Names on one line each, with a part of long ones left out, but never made alike by it."""
+    plain = ["".join(c if c.isprintable() else repr(c)[1:-1] for c in name) for name in names]
+    while True:
+        for head in (letters // 2, letters * 3 // 4, letters // 4):
+            tail = letters - head - 3
+            short = [x if len(x) <= letters else f"{x[:head]}...{x[-tail:]}" for x in plain]
+            if len(set(short)) == len(set(plain)):
+                return short
+        letters += letters // 2
+
+
 def text_table(table: Table) -> str:
     first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
     return "\n".join(

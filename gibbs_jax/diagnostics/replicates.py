@@ -1,0 +1,121 @@
+"""Observed data against data sets simulated from the posterior."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from gibbs_jax.diagnostics.layout import wrapped
+from gibbs_jax.diagnostics.panels import GRID_POINTS, bulk, smoothed
+from gibbs_jax.diagnostics.tables import shortened
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+MAX_SITES = 9
+MAX_CURVES = 40
+MAX_BARS = 40
+MAX_GROUPS, MIN_GROUP = 10, 15
+MIN_SMOOTHED = 20  # observations, below which each is shown by itself
+MAX_LETTERS = 40
+
+
+class Replicated(NamedTuple):
+    observed: np.ndarray  # (observation,)
+    simulated: np.ndarray  # (data set, observation)
+    is_discrete: bool
+    total: int  # The number of observations, of which these may be a sample.
+
+
+def plot_replicates(sites: Mapping[str, Replicated], total: int) -> "Figure":
+    """A panel for each site, out of `total`, in the form that suits its kind of data."""
+    figure, grid = wrapped(len(sites), *((6.4, 4) if len(sites) == 1 else (4.6, 3.3)))
+    titles = shortened(list(sites), MAX_LETTERS)
+    for axes, title, (name, site) in zip(grid, titles, sites.items(), strict=True):
+        observed, simulated = site.observed, site.simulated
+        if count := np.isnan(simulated).sum():
+            raise ValueError(
+                f"{count:,} simulated values of {name!r} are NaN. Check the draws of its parents."
+            )
+        # A heavy tail may overflow. Such values count as far out, which they are.
+        simulated = np.clip(simulated, -1e150, 1e150)
+        if len(observed) < MIN_SMOOTHED and not _is_binary(site):
+            _one_by_one(axes, observed, simulated)
+        elif _is_binary(site):
+            _calibration(axes, observed, simulated)
+        elif site.is_discrete:
+            _frequencies(axes, observed, simulated)
+        else:
+            _densities(axes, observed, simulated)
+        if len(observed) < site.total:
+            title += f" ({len(observed):,} of {site.total:,})"
+        axes.set_title(title, parse_math=False)
+        axes.legend(fontsize="small", frameon=False)
+    if total > len(sites):
+        figure.suptitle(f"Showing {len(sites)} of {total:,} observed sites", fontsize="medium")
+    return figure
+
+
+def _is_binary(site: Replicated) -> bool:
+    values = (site.observed, site.simulated)
+    return site.is_discrete and all(((x == 0) | (x == 1)).all() for x in values)
+
+
+def _densities(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
+    curves = simulated[:MAX_CURVES]
+    ends = [*bulk(observed), *np.quantile(curves, [0.005, 0.995])]
+    span = (min(ends), max(ends)) if np.ptp(ends) else (ends[0] - 1, ends[0] + 1)
+    for number, values in enumerate(curves):
+        (grid,), density = smoothed([values], [span], GRID_POINTS)
+        label = None if number else "simulated data sets"
+        axes.plot(grid, density, color="C0", alpha=0.25, linewidth=0.8, label=label)
+    (grid,), density = smoothed([observed], [span], GRID_POINTS)
+    axes.plot(grid, density, color="0.1", linewidth=1.8, label="observed")
+    axes.set(xlabel="Value", ylabel="Density", ylim=(0, 1.2 * axes.dataLim.ymax))
+
+
+def _frequencies(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
+    """How often each value occurs. The outer bins hold all that lies beyond them."""
+    ends = [*bulk(observed), *np.quantile(simulated[:MAX_CURVES], [0.002, 0.998])]
+    low, high = np.floor(min(ends)), np.ceil(max(ends))
+    width = np.ceil((high - low + 1) / MAX_BARS)
+    bars = int((high - low) // width) + 1
+    rows = np.vstack([observed, simulated])
+    bins = np.clip((rows - low) // width, 0, bars - 1).astype(int)
+    counts = np.array([np.bincount(row, minlength=bars) for row in bins])
+    _intervals(axes, low + width * np.arange(bars) + (width - 1) / 2, counts[0], counts[1:])
+    axes.set_xlabel("Value" if width == 1 else f"Value, in bins of {width:,.0f}")
+    axes.set_ylabel("Observations")
+    axes.locator_params(integer=True)
+
+
+def _calibration(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
+    """Any model with an intercept gets the share of ones right, so look at it in groups.
+
+    One half of the data sets forms the groups and the other judges them, or chance would seem
+    to be predicted.
+    """
+    forming, judging = np.array_split(simulated, 2) if len(simulated) > 1 else (simulated,) * 2
+    # Ties are broken at random, because data often come sorted by their outcome.
+    shuffle = np.random.default_rng(0).permutation(len(observed))
+    order = shuffle[np.argsort(forming.mean(axis=0)[shuffle], kind="stable")]
+    groups = np.array_split(order, np.clip(len(order) // MIN_GROUP, 1, MAX_GROUPS))
+    shares = np.array([judging[:, group].mean(axis=1) for group in groups]).T
+    seen = np.array([observed[group].mean() for group in groups])
+    _intervals(axes, 1 + np.arange(len(groups)), seen, shares)
+    axes.set_xticks(1 + np.arange(len(groups)))
+    axes.set(xlabel="Equal groups, by predicted probability", ylabel="Share of ones")
+
+
+def _one_by_one(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
+    _intervals(axes, np.arange(len(observed)), observed, simulated)
+    axes.set(xlabel="Observation", ylabel="Value", xticks=range(len(observed)))
+
+
+def _intervals(axes: "Axes", x: np.ndarray, observed: np.ndarray, simulated: np.ndarray) -> None:
+    low, median, high = np.quantile(simulated, [0.05, 0.5, 0.95], axis=0)
+    size = min(7, 180 / len(x))
+    axes.vlines(x, low, high, color="C0", alpha=0.4, linewidth=size, label="simulated, central 90%")
+    axes.plot(x, median, "_", color="C0", markersize=size)
+    axes.plot(x, observed, "o", color="0.1", markersize=min(size, 5), label="observed")

@@ -1,0 +1,167 @@
+"""A fit as ArviZ's container: a `DataTree` from ArviZ 1.0, and `InferenceData` before."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gibbs_jax import __version__
+from gibbs_jax.diagnostics.elements import Sites, checked, chosen
+from gibbs_jax.interop.axes import SAMPLE_DIMS, Axes
+
+if TYPE_CHECKING:
+    from gibbs_jax.fit import Fit
+    from gibbs_jax.interop.likelihood import Pointwise
+    from gibbs_jax.interop.replay import Replay
+
+Group = dict[str, tuple[list[str], np.ndarray]]  # Each variable's axes and values.
+
+
+def to_arviz(
+    fit: Fit,
+    *,
+    log_likelihood: bool | str | Sequence[str] = False,
+    posterior_predictive: bool | str | Sequence[str] = False,
+    sites: Sites = None,
+    dims: Mapping[str, Sequence[str] | str] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Any:
+    """The draws, the data and the samplers' figures, for `az.summary`, `az.loo` and the rest.
+
+    Args:
+        fit: The fit. Without its model, it gives no observed data and no names of plates.
+        log_likelihood: True, or the names of observed sites, to add what LOO needs.
+        posterior_predictive: Likewise, to add data simulated from each draw.
+        sites: The sites of the posterior; by default, all that the model does not hide.
+        dims: For a site or an argument of the model, a name for each of its axes.
+        coords: For an axis, a label for each position along it.
+        seed: Fixes the simulated data.
+    """
+    is_tree = _arviz_major_version() >= 1
+    posterior = chosen(fit.draws, sites, fit.labels)
+    if not posterior:
+        raise ValueError("There are no draws to give to ArviZ. Keep at least one site.")
+    context: Any = nullcontext()
+    if fit.model is not None or log_likelihood or posterior_predictive:
+        from gibbs_jax.interop.replay import replay_of
+
+        context = replay_of(fit, "the log likelihood" if log_likelihood else "predictive draws")
+    with context as replay:
+        observed = _observed_data(replay) if replay else {}
+        constant = _constant_data(fit, observed)
+        plates = replay.plates() if replay else {}
+        variables = [*fit.draws, *(replay.observed if replay else ()), *constant]
+        axes = Axes(fit.labels, plates, dims or {}, coords or {}, variables)
+        groups = {
+            "posterior": _named(posterior, axes, SAMPLE_DIMS),
+            "sample_stats": _named(fit.stats, axes, SAMPLE_DIMS[:1]),
+            "observed_data": _named(observed, axes, ()),
+            "constant_data": _named(constant, axes, ()),
+        }
+        axes.check_coords_used()
+        if log_likelihood:
+            from gibbs_jax.interop import likelihood
+
+            found = likelihood.log_likelihood(replay, checked(fit.draws), _sites(log_likelihood))
+            groups["log_likelihood"] = {
+                name: _by_observation(name, replay, values, axes) for name, values in found.items()
+            }
+        if posterior_predictive:
+            from gibbs_jax.interop.predictive import PURPOSE, simulated
+
+            names = replay.named(_sites(posterior_predictive), PURPOSE, as_data=True)
+            new = replay.evaluate(simulated(replay, names), checked(fit.draws), PURPOSE, seed=seed)
+            groups["posterior_predictive"] = _named(new, axes, SAMPLE_DIMS)
+
+    layout = next(iter(posterior.values())).shape[:2]
+    positions = axes.positions | dict(zip(SAMPLE_DIMS, map(np.arange, layout), strict=True))
+    datasets = {name: _dataset(group, positions) for name, group in groups.items() if group}
+    if is_tree:
+        from xarray import DataTree
+
+        return DataTree.from_dict(datasets)
+    from arviz import InferenceData
+
+    return InferenceData(**datasets)
+
+
+def _arviz_major_version() -> int:
+    """Read without importing ArviZ, which takes seconds."""
+    try:
+        return int(metadata.version("arviz").split(".")[0])
+    except metadata.PackageNotFoundError:
+        raise ImportError("to_arviz needs ArviZ. Install it with `pip install arviz`.") from None
+
+
+def _sites(option: bool | str | Sequence[str]) -> Sites:
+    return None if isinstance(option, bool | np.bool_) else option
+
+
+def _observed_data(replay: Replay) -> dict[str, np.ndarray]:
+    """NaN stands for a value that is missing or masked."""
+    return {
+        name: np.array(site.values)
+        if site.counted.all()
+        else np.where(site.counted, site.values, np.nan)
+        for name, site in replay.observed.items()
+        if site.values is not None
+    }
+
+
+def _constant_data(fit: Fit, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The model's numeric arguments, other than those that an observed site has the name of."""
+    found = {}
+    for name, value in {**getattr(fit.model, "keywords", {}), **fit.data}.items():
+        is_array = isinstance(value, int | float) or hasattr(value, "__array__")
+        if is_array and name not in (*observed, *SAMPLE_DIMS):
+            found[name] = np.asarray(value)
+    return {name: array for name, array in found.items() if array.dtype.kind in "biuf"}
+
+
+def _named(arrays: Mapping[str, np.ndarray], axes: Axes, leading: Sequence[str]) -> Group:
+    return {
+        name: ([*leading, *axes.of(name, array.shape[len(leading) :])], array)
+        for name, array in arrays.items()
+    }
+
+
+def _by_observation(
+    name: str, replay: Replay, pointwise: Pointwise, axes: Axes
+) -> tuple[list[str], np.ndarray]:
+    """LOO would count a missing value as an observation, so a site with gaps gets its own axis."""
+    values, counted = pointwise
+    dims = axes.of(name, replay.observed[name].counted.shape)[: counted.ndim]
+    if not counted.all():
+        places = zip(dims, np.nonzero(counted), strict=True)
+        labels = [axes.positions[dim][at] for dim, at in places]
+        if len(labels) > 1:
+            labels = [np.array([",".join(map(str, row)) for row in zip(*labels, strict=True)])]
+        dims = [axes.add(f"{name}_observed", labels[0])]
+    return [*SAMPLE_DIMS, *dims], values
+
+
+def _dataset(group: Group, positions: Mapping[str, np.ndarray]) -> Any:
+    from xarray import Dataset
+
+    used = dict.fromkeys(dim for dims, _ in group.values() for dim in dims)
+    attrs: dict[str, Any] = {
+        "inference_library": "gibbs_jax",
+        "inference_library_version": __version__,
+    }
+    if "draw" in used:
+        attrs["sample_dims"] = list(SAMPLE_DIMS)
+    # In a tree and in a netCDF file, a slash separates groups. NumPyro's `scope` writes one.
+    safe = {name: name.replace("/", ".") for name in (*group, *used)}
+    for name in group:
+        if name in used or (safe[name] != name and safe[name] in safe):
+            raise ValueError(
+                f"ArviZ cannot hold a site called {name!r}, as {safe[name]!r} is taken. "
+                "Rename it, or leave it out with `sites`."
+            )
+    variables = {safe[name]: ([safe[d] for d in dims], x) for name, (dims, x) in group.items()}
+    return Dataset(variables, {safe[dim]: positions[dim] for dim in used}, attrs)

@@ -1,0 +1,90 @@
+"""Data simulated from the posterior, and a picture of them against the real data."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gibbs_jax import random
+from gibbs_jax.derive.reading.statement import read_statement, unwrapped
+from gibbs_jax.diagnostics.elements import Sites, checked
+from gibbs_jax.diagnostics.replicates import MAX_SITES, Replicated, plot_replicates
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.interop.replay import Observed, Replay, replay_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from gibbs_jax.fit import Fit
+
+PURPOSE = "predictive draws"
+MAX_OBSERVATIONS = 20_000  # of one site in a picture
+MIN_REPLICATES, MAX_REPLICATES = 80, 400
+_SIMULATED_VALUES = 20_000_000
+
+
+def simulated(replay: Replay, names: list[str]) -> dict[str, Node]:
+    """A new value of each observed site, given its parents. An observed parent keeps its data."""
+
+    def draw(trace: dict[str, Any], key: jax.Array) -> dict[str, jax.Array]:
+        order = list(trace)
+        return {
+            name: _draw(random.fold_in(key, order.index(name)), trace[name], replay.observed[name])
+            for name in names
+        }
+
+    return replay.trace(draw, replay.reader.key)
+
+
+def _draw(key: jax.Array, site: dict[str, Any], observed: Observed) -> jax.Array:
+    statement, base = observed.statement, unwrapped(site["fn"])[0]
+    value = read_statement(site, statement.place, False, False, key).draw
+    # An inherited `sample` need not match a density that the user has changed.
+    if value is None and not type(base).__module__.startswith("numpyro."):
+        value = base.expand(statement.shape).sample(key) if "sample" in vars(type(base)) else None
+    if value is None:
+        raise statement.place.error(
+            f"new values of this {statement.family} cannot be simulated.",
+            "Give the distribution a `sample` method, or name the other observed sites.",
+        )
+    return jnp.broadcast_to(value, observed.counted.shape)
+
+
+def plot_predictive(fit: Fit, sites: Sites = None) -> Figure:
+    """Each observed site against data sets simulated from the posterior. Repeats exactly."""
+    draws = checked(fit.draws)
+    if not draws:
+        raise ValueError(f"The fit has no draws, which are needed for {PURPOSE}. Keep some sites.")
+    with replay_of(fit, PURPOSE) as replay:
+        wanted = replay.named(sites, PURPOSE, as_data=True)
+        shown = {name: replay.observed[name] for name in wanted[:MAX_SITES]}
+        places = {name: _sample_of(site.counted) for name, site in shown.items()}
+        nodes = replay.trace(
+            lambda _, values: {name: x.ravel()[places[name]] for name, x in values.items()},
+            simulated(replay, list(shown)),
+        )
+        affordable = _SIMULATED_VALUES // sum(site.counted.size for site in shown.values())
+        count = int(np.clip(affordable, MIN_REPLICATES, MAX_REPLICATES))
+        total = np.prod(next(iter(draws.values())).shape[:2])
+        rows = np.random.default_rng(0).permutation(total)[:count]
+        replicates = replay.evaluate(nodes, draws, PURPOSE, rows)
+    panels = {
+        name: Replicated(
+            np.ravel(site.values)[places[name]].astype(float),  # type: ignore[arg-type]
+            replicates[name].astype(float),
+            is_discrete=site.statement.kind == "integer" or replicates[name].dtype.kind != "f",
+            total=int(site.counted.sum()),
+        )
+        for name, site in shown.items()
+    }
+    return plot_replicates(panels, len(wanted))
+
+
+def _sample_of(counted: np.ndarray) -> np.ndarray:
+    places = np.flatnonzero(counted)
+    if len(places) <= MAX_OBSERVATIONS:
+        return places
+    return np.sort(np.random.default_rng(0).choice(places, MAX_OBSERVATIONS, replace=False))
