@@ -1,37 +1,76 @@
-"""The model and its arguments, from the command's options."""
+"""The model and its data, from the command's options."""
 
 import inspect
+import json
+import re
 import runpy
+import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gibbs_jax import models
-from gibbs_jax.cli.options import NORMAL_PRIOR
-from gibbs_jax.cli.reading import from_json, read_data
+from gibbs_jax.cli.columns import Role, folded
+from gibbs_jax.cli.documents import from_json
+from gibbs_jax.cli.messages import tell
+from gibbs_jax.cli.options import ENCODING, MODEL_OPTIONS, flag, model_file
+from gibbs_jax.cli.reading import Contents, read_data
 
 Model = Callable[..., Any]
 
 VARIANCE_GUESS = ("n_0", "s2_0")
+REQUIRED = inspect.Parameter.empty
+
+
+class Problem(NamedTuple):
+    """What to sample, a line that says so, and the line of the file for each value of a column."""
+
+    model: Model
+    data: dict[str, Any]
+    description: str
+    rows: np.ndarray | None = None
+
+    @contextmanager
+    def naming_rows(self) -> Iterator[None]:
+        """Add the file's row to an error about one element, which is all that a model knows of."""
+        try:
+            yield
+        except ValueError as error:
+            found = re.search(r"\b(element|Observation) (\d+)", str(error))
+            index = int(found[2]) - (found[1] == "Observation") if found else None
+            if found and self.rows is not None and index in range(len(self.rows)):
+                error.add_note(
+                    f"{found[0].capitalize()} of a column is in row {self.rows[index]} of the file."
+                )
+            raise
+
+
+def data_file(options: Namespace) -> Path:
+    return models.example_path(options.model) if _is_example(options) else Path(options.data)
 
 
 def load_model(name: str) -> Model:
-    """A ready model, or `file.py:function`. A file alone means its function `model`."""
-    if name in models.READY:
-        return models.READY[name]
-    file, _, function = (f"{name}:model" if name.endswith(".py") else name).rpartition(":")
-    if not file.endswith(".py"):
+    """A ready model's function, or `file.py:function`. A file alone means its function `model`."""
+    file = model_file(name)
+    if file is None:
+        if name in models.READY:
+            return getattr(models, name)
         raise ValueError(
             f"There is no ready model {name!r}. Choose from {', '.join(models.READY)}, "
             "or name a NumPyro model as file.py:function."
         )
-    path = Path(file).resolve(strict=True)
+    function = "model" if name.endswith(".py") else name.rpartition(":")[2]
+    path = file.resolve(strict=True)
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
-    namespace = runpy.run_path(str(path))
+    import jax
+
+    with jax.enable_x64(True):  # Arrays that the file makes as it loads must be float64 too.
+        namespace = runpy.run_path(str(path))
     if not callable(namespace.get(function)):
         defined = [key for key, value in namespace.items() if inspect.isfunction(value)]
         raise ValueError(
@@ -40,47 +79,159 @@ def load_model(name: str) -> Model:
     return namespace[function]
 
 
-def load_arguments(model: Model, options: Namespace) -> dict[str, Any]:
-    """The file's columns by name, overridden by the options."""
-    parameters = _parameters(model)
-    names = [*parameters, *(VARIANCE_GUESS if model is models.normal else ())]
-    given = {name: value for name in NORMAL_PRIOR if (value := getattr(options, name)) is not None}
-    given |= {name: from_json(name, x) if isinstance(x, list) else x for name, x in options.set}
-    renamed = dict(options.column)
-    if unknown := [name for name in given | renamed if name not in names]:
-        raise ValueError(f"The model has no argument {unknown[0]!r}. It takes {', '.join(names)}.")
+def load_problem(options: Namespace) -> Problem:
+    function = load_model(options.model)
+    is_plain = options.model not in models.READY or models.READY[options.model].kind == "plain"
+    return (_plain if is_plain else _built)(function, options)
 
-    path = Path(options.data)
-    if options.data == "example" and not path.is_file():
-        path = models.example_path(options.model)
+
+def given_arguments(options: Namespace) -> dict[str, Any]:
+    """The arguments of the model that are given by flags."""
+    given = {name: x for name in MODEL_OPTIONS if (x := getattr(options, name)) is not None}
+    given |= {"priors": dict(options.prior)} if options.prior else {}
+    return given | ({"drop_missing": True} if options.drop_missing else {})
+
+
+def model_words(options: Namespace) -> str:
+    """The part of the command that names the model and its data, to be typed again."""
+    words = [options.model, options.data]
+    for name in [*MODEL_OPTIONS, "decimal"]:
+        words += [f"{flag(name)}={x}"] if (x := getattr(options, name)) is not None else []
+    words += [f"--column={name}={column}" for name, column in options.column]
+    words += [f"--prior={name}={prior}" for name, prior in options.prior]
+    words += [f"--set={name}={json.dumps(value)}" for name, value in options.set]
+    words += [f"--text={name}" for name in options.text]
+    words += [f"--encoding={options.encoding}"] * (options.encoding != ENCODING)
+    words += ["--drop-missing"] * options.drop_missing
+    return shlex.join(words)
+
+
+def _plain(model: Model, options: Namespace) -> Problem:
+    """A NumPyro model takes the file's columns by name, unless an option gives the argument."""
+    parameters = _parameters(model)
+    names = [*parameters, *(VARIANCE_GUESS if options.model == "normal" else ())]
+    given, renamed = _checked_arguments(options, names), dict(options.column)
+    _check_known(renamed, names)
+    if options.text:
+        raise ValueError(f"--text does not apply to {options.model}, which takes only numbers.")
     column_of = {name: renamed.get(name, name) for name in names}
-    contents = read_data(path, list(column_of.values()), options.encoding, options.decimal)
+    contents = _read(options, lambda _: dict.fromkeys(column_of.values(), "number"))
     data = {n: contents.values[c] for n, c in column_of.items() if c in contents.values} | given
 
     # A model written as f(x, y=None) would sample its prior if a misspelt y were passed over.
-    needed = (inspect.Parameter.empty, None) if contents.unused else (inspect.Parameter.empty,)
+    none_is_needed = contents.unused and options.model not in models.READY
     for name, default in parameters.items():
-        if name not in data and (name in renamed or any(default is mark for mark in needed)):
+        is_needed = name in renamed or default is REQUIRED or (default is None and none_is_needed)
+        if name not in data and is_needed:
             raise ValueError(
-                f"{path} has no column {column_of[name]!r} for the model's argument {name}. "
-                f"It has: {', '.join([*contents.values, *contents.unused]) or 'none'}. Pass "
-                f"--column {name}=COLUMN, or --set {name}={'null' if default is None else 'VALUE'}."
+                f"{_lacking(options, column_of[name], contents)} Pass --column {name}=COLUMN, "
+                f"or --set {name}={'null' if default is None else 'VALUE'}."
             )
+    if options.model == "normal":
+        data = _example_arguments(options) | _with_variance_prior(data)
+    _print_notes(contents)
+    shown = data if options.model in models.READY else parameters | data
+    return Problem(model, data, _describe(shown), contents.rows)
+
+
+def _built(build: Model, options: Namespace) -> Problem:
+    """A ready model that is built from a table, and a formula or the name of a column."""
+    import pandas as pd
+
+    first, _, *keywords = _parameters(build)
+    given = _checked_arguments(options, [first, *keywords])
+    for name, column in options.column:
+        if (name, first) != ("y", "y"):
+            way = "takes only --column y=COLUMN" if first == "y" else "names columns in --formula"
+            raise ValueError(f"--column {name}={column} does not apply: {options.model} {way}.")
+        given["y"] = column
+    given = _example_arguments(options) | given
+    if first == "formula" and first not in given:
+        raise ValueError(f"{options.model} needs a formula, such as --formula 'y ~ x'.")
+    what = given.pop(first, "y")
+
+    def wanted(header: list[str]) -> dict[str, Role]:
+        roles: dict[Any, Role] = {**models.columns(what, header, model=options.model, **given)}
+        if roles.get(time := given.get("time")) == "either":
+            roles[time] = "time"
+        text = set(map(folded, options.text))
+        return {name: "text" if folded(name) in text else role for name, role in roles.items()}
+
+    contents = _read(options, wanted)
+    if contents.missing:
+        way_out = "Name one with --column y=COLUMN." if contents.missing[0] == what else ""
+        raise ValueError(f"{_lacking(options, contents.missing[0], contents)} {way_out}".strip())
+    if idle := [name for name in options.text if folded(name) not in map(folded, contents.values)]:
+        raise ValueError(f"--text {idle[0]}: the model reads only {', '.join(contents.values)}.")
+    rows = _row_numbers(contents, data_file(options))
+    frame = pd.DataFrame(contents.values, pd.Index(rows, name=contents.row_word), copy=False)
+    _print_notes(contents)
+    settings = {name: x for name, x in given.items() if name not in ("priors", "drop_missing")}
+    description = ", ".join(filter(None, [what, _describe(settings), f"{len(frame):,} rows read"]))
+    return Problem(build(what, frame, **given), {}, description)
+
+
+def _row_numbers(contents: Contents, path: Path) -> np.ndarray:
+    if contents.rows is not None:
+        return contents.rows
+    (first, shape), *others = [(name, np.shape(x)) for name, x in contents.values.items()]
+    for name, other in [(first, shape), *others]:
+        if len(other) != 1:
+            raise ValueError(f"{path}: {name!r} must be a list with one value for each row.")
+        if other != shape:
+            raise ValueError(
+                f"{path}: {name!r} has {other[0]} values, but {first!r} has {shape[0]}. "
+                "Write null where a value is missing."
+            )
+    return np.arange(1, shape[0] + 1)
+
+
+def _is_example(options: Namespace) -> bool:
+    return options.data == "example" and not Path(options.data).is_file()
+
+
+def _example_arguments(options: Namespace) -> dict[str, Any]:
+    return dict(models.READY[options.model].example) if _is_example(options) else {}
+
+
+def _checked_arguments(options: Namespace, names: list[str]) -> dict[str, Any]:
+    given = given_arguments(options)
+    if foreign := [name for name in given if name not in names]:
+        raise ValueError(
+            f"{flag(foreign[0])} does not apply to the model {options.model}. "
+            f"It takes {', '.join(names)}."
+        )
+    _check_known(dict(options.set), names)
+    return given | {n: from_json(n, x) if isinstance(x, list) else x for n, x in options.set}
+
+
+def _check_known(given: Mapping[str, Any], names: list[str]) -> None:
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(f"The model has no argument {unknown[0]!r}. It takes {', '.join(names)}.")
+
+
+def _read(options: Namespace, wanted: Callable[[list[str]], Mapping[str, Role]]) -> Contents:
+    return read_data(data_file(options), wanted, options.encoding, options.decimal)
+
+
+def _lacking(options: Namespace, column: str, contents: Contents) -> str:
+    present = ", ".join([*contents.values, *contents.unused]) or "none"
+    return f"{data_file(options)} has no column {column!r}. It has: {present}."
+
+
+def _print_notes(contents: Contents) -> None:
     if contents.unused:
-        print(f"Not used by the model: {', '.join(contents.unused)}.", file=sys.stderr)
+        tell(f"Not used by the model: {', '.join(contents.unused)}.")
     for note in contents.notes:
-        print(note, file=sys.stderr)
-    return _with_variance_prior(data) if model is models.normal else data
+        tell(note)
 
 
-def describe_arguments(model: Model, data: dict[str, Any]) -> str:
-    """One line of what the model was given, its defaults included."""
-    values = {name: data.get(name, default) for name, default in _parameters(model).items()}
+def _describe(arguments: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{name} ({' x '.join(map(str, np.shape(value)))} values)"
         if hasattr(value, "shape") and np.ndim(value)
         else f"{name} = {value}"
-        for name, value in values.items()
+        for name, value in arguments.items()
     )
 
 

@@ -3,82 +3,15 @@
 import json
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gibbs_jax import __version__
+from gibbs_jax.models import READY
 
-NORMAL_PRIOR = {
-    "mu_0": "prior mean of mu (default 0)",
-    "sig2_0": "prior variance of mu (default 1)",
-    "nu_0": "shape of the inverse gamma prior of sig2 (default 1)",
-    "beta_0": "rate of that prior (default 1)",
-    "n_0": "or give that prior as the number of observations it is worth (default 2)",
-    "s2_0": "and its guess of the variance (default 1)",
-}
-
-
-def parser() -> ArgumentParser:
-    top = ArgumentParser(prog="gibbs-jax", description="Gibbs sampling for NumPyro models.")
-    top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    command = top.add_subparsers(dest="command", required=True).add_parser(
-        "sample",
-        help="sample a posterior and print its summary",
-        usage="%(prog)s MODEL DATA [options]",
-        description="Sample a posterior and print its summary. Try: %(prog)s normal example",
-        epilog="Exit status: 0 done, 1 cross-check failed, 2 error, 3 cross-check inconclusive.",
-        allow_abbrev=False,
-    )
-    command.add_argument(
-        "model", metavar="MODEL", help="normal, or a NumPyro model as file.py:function"
-    )
-    command.add_argument(
-        "data", metavar="DATA", help="a CSV, TSV or JSON file, or the word example"
-    )
-
-    add = command.add_argument_group("data").add_argument
-    repeated: dict[str, Any] = {"action": "append", "default": []}
-    add(
-        "--column",
-        type=_pair,
-        metavar="ARGUMENT=COLUMN",
-        **repeated,
-        help="read an argument of the model from a column of another name",
-    )
-    add(
-        "--set",
-        type=_assignment,
-        metavar="ARGUMENT=VALUE",
-        **repeated,
-        help="give an argument of the model, as a JSON value",
-    )
-    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
-    add("--encoding", default="utf-8-sig", help="of the data file (default UTF-8)")
-
-    add = command.add_argument_group("prior of the normal model").add_argument
-    for name, meaning in NORMAL_PRIOR.items():
-        add(f"--{name.replace('_', '-')}", f"--{name}", type=float, metavar="X", help=meaning)
-
-    add = command.add_argument_group("sampling").add_argument
-    for name, least, default, meaning in [
-        ("draws", 1, 1000, "draws to store in each chain (default 1000)"),
-        ("warmup", 0, None, "sweeps to drop first (default: the sampler's own)"),
-        ("thinning", 1, 1, "store every Nth sweep (default 1)"),
-        ("chains", 1, 4, "number of chains (default 4)"),
-        ("seed", 0, 0, "random seed (default 0)"),
-    ]:
-        add(f"--{name}", type=_whole(least), default=default, metavar="N", help=meaning)
-    add("--start", type=_assignment, metavar="SITE=VALUE", **repeated, help="a starting value")
-    add("--keep", type=_names, action="extend", metavar="SITE,...", help="store only these sites")
-    add("--no-cache", action="store_true", help="keep no compiled code between runs")
-
-    add = command.add_argument_group("output").add_argument
-    add("--plan", action="store_true", help="print how each site is updated")
-    add("--all-rows", action="store_true", help="print every element of large sites")
-    add("--plots", type=Path, metavar="FOLDER", help="write PNG plots there")
-    add("--cross-check", action="store_true", help="compare the result with NUTS")
-    add("--debug", action="store_true", help="show the traceback of an error")
-    return top
+ENCODING = "utf-8-sig"
+EXIT_STATUS = "Exit status: 0 done, 1 cross-check failed, 2 error, 3 cross-check inconclusive."
 
 
 def _whole(least: int) -> Callable[[str], int]:
@@ -109,3 +42,183 @@ def _assignment(text: str) -> tuple[str, Any]:
         raise ArgumentTypeError(
             f'{value!r} is no JSON value, such as 0.5, [1, 2], "text" or null'
         ) from None
+
+
+def _model(text: str) -> str:
+    return name if (name := text.lower().replace("-", "_")) in READY else text
+
+
+def _path(text: str) -> Path:
+    """The shell leaves the tilde in --save=~/fit.npz alone."""
+    return Path(text).expanduser()
+
+
+def _number_or_name(text: str) -> int | float | str:
+    for convert in (int, float):
+        with suppress(ValueError):
+            return convert(text)
+    return text
+
+
+# Each is the keyword of the same name in the ready models that take it.
+MODEL_OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "formula": (str, "FORMULA", "regressions: such as 'y ~ x + (1 | group)'"),
+    "trials": (_number_or_name, "COLUMN|N", "logistic, probit: the number of trials in each row"),
+    "success": (_number_or_name, "LEVEL", "logistic, probit: the response that counts as 1"),
+    "lower": (_number_or_name, "COLUMN|X", "censored: the lower limit"),
+    "upper": (_number_or_name, "COLUMN|X", "censored: the upper limit"),
+    "df": (float, "X", "robust: degrees of freedom; --set df=null learns them"),
+    "expected": (float, "X", "horseshoe, spike_slab: how many predictors you expect to matter"),
+    "components": (_whole(1), "N", "mixture: the number of components"),
+    "states": (_whole(1), "N", "hmm: the number of states"),
+    "family": (str, "NAME", "change_point: normal or poisson"),
+    "time": (str, "COLUMN", "change_point, local_level: the time of each row"),
+    "mu_0": (float, "X", "normal: prior mean of mu"),
+    "sig2_0": (float, "X", "normal: prior variance of mu"),
+    "nu_0": (float, "X", "normal: shape of the inverse gamma prior of sig2"),
+    "beta_0": (float, "X", "normal: rate of that prior"),
+    "n_0": (float, "X", "normal: or give that prior as the number of observations it is worth"),
+    "s2_0": (float, "X", "normal: and its guess of the variance"),
+}
+REPEATED: dict[str, Any] = {"action": "append", "default": []}
+
+
+def flag(keyword: str) -> str:
+    return "--prior" if keyword == "priors" else f"--{keyword.replace('_', '-')}"
+
+
+def model_file(name: str) -> Path | None:
+    """The file in `file.py:function`, or in `file.py` alone."""
+    file = name if name.endswith(".py") else name.rpartition(":")[0]
+    return Path(file) if file.endswith(".py") else None
+
+
+def parser() -> ArgumentParser:
+    top = ArgumentParser(
+        prog="gibbs-jax",
+        description="Gibbs sampling for ready models and NumPyro models.",
+        epilog="Try: gibbs-jax sample linear example",
+    )
+    top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = top.add_subparsers(dest="command", required=True, prog=top.prog)
+
+    def command(name: str, usage: str, purpose: str, epilog: str | None = None) -> ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            usage=f"%(prog)s {usage}",
+            epilog=epilog,
+            allow_abbrev=False,
+        )
+
+    sample = command(
+        "sample", "MODEL DATA [options]", "sample a posterior and print its summary", EXIT_STATUS
+    )
+    _add_model(sample, optional=False)
+    _add_sampling(sample)
+    _add_output(sample, "write the fit there, for summary and extend")
+
+    summary = command(
+        "summary", "FIT [MODEL [DATA]] [options]", "summarise, plot or export a saved fit"
+    )
+    extend = command(
+        "extend", "FIT [MODEL [DATA]] [options]", "add draws to a saved fit", EXIT_STATUS
+    )
+    for each in (summary, extend):
+        each.add_argument("fit", type=_path, metavar="FIT", help="from --save or --checkpoint")
+        _add_model(each, optional=True)
+    extend.add_argument(
+        "--draws",
+        type=_whole(1),
+        metavar="N",
+        help="draws to add to each chain (default: those that a stopped run lacks, or 1000)",
+    )
+    _add_output(summary, None)
+    _add_output(extend, "write the longer fit there, and leave FIT as it is")
+
+    command("models", "", "list the ready models")
+    return top
+
+
+def _add_model(command: ArgumentParser, optional: bool) -> None:
+    count: dict[str, Any] = {"nargs": "?"} if optional else {}
+    ready = "" if optional else f"{', '.join(READY)}, or "
+    add = command.add_argument
+    add(
+        "model",
+        type=_model,
+        metavar="MODEL",
+        help=f"{ready}a NumPyro model as file.py:function",
+        **count,
+    )
+    add("data", metavar="DATA", help="a CSV, TSV or JSON file, or the word example", **count)
+
+    add = command.add_argument_group("data").add_argument
+    add(
+        "--column",
+        type=_pair,
+        metavar="NAME=COLUMN",
+        help="read an argument of the model, such as y, from a column of another name",
+        **REPEATED,
+    )
+    add("--text", metavar="COLUMN", help="read a column as categories, as written", **REPEATED)
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
+    add("--encoding", default=ENCODING, help="of the data file (default UTF-8)")
+
+    add = command.add_argument_group("model").add_argument
+    add(
+        "--set",
+        type=_assignment,
+        metavar="ARGUMENT=VALUE",
+        help="give any argument of the model, as a JSON value",
+        **REPEATED,
+    )
+    add(
+        "--prior",
+        type=_pair,
+        metavar="NAME=PRIOR",
+        help="a prior of a ready model, such as 'hours=Normal(0, 5)'",
+        **REPEATED,
+    )
+    add("--drop-missing", action="store_true", help="regressions: leave out incomplete rows")
+    for name, (convert, metavar, meaning) in MODEL_OPTIONS.items():
+        spellings = dict.fromkeys([flag(name), f"--{name}"])
+        add(*spellings, type=convert, metavar=metavar, help=meaning)
+
+
+def _add_sampling(command: ArgumentParser) -> None:
+    add = command.add_argument_group("sampling").add_argument
+    for name, least, default, meaning in [
+        ("draws", 1, 1000, "draws to store in each chain (default 1000)"),
+        ("warmup", 0, None, "sweeps to drop first (default: the sampler's own)"),
+        ("thinning", 1, 1, "store every Nth sweep (default 1)"),
+        ("chains", 1, 4, "number of chains (default 4)"),
+        ("seed", 0, 0, "random seed (default 0)"),
+    ]:
+        add(f"--{name}", type=_whole(least), default=default, metavar="N", help=meaning)
+    add("--start", type=_assignment, metavar="SITE=VALUE", help="a starting value", **REPEATED)
+    add("--keep", type=_names, action="extend", metavar="SITE,...", help="store only these sites")
+    add("--float32", action="store_true", help="sample in single precision")
+    add(
+        "--checkpoint",
+        type=_path,
+        metavar="FILE",
+        help="save there as the run goes; the same command again resumes from it",
+    )
+    add("--plan", action="store_true", help="print how each site is updated")
+
+
+def _add_output(command: ArgumentParser, save: str | None) -> None:
+    add = command.add_argument_group("output").add_argument
+    command.set_defaults(save=None, checkpoint=None, fit=None, seed=0)
+    if save:
+        add("--save", type=_path, metavar="FILE", help=save)
+    add("--csv", type=_path, metavar="FILE", help="write the draws as CSV")
+    add("--coda", metavar="STEM", help="write the draws for R's coda")
+    add("--plots", type=_path, metavar="FOLDER", help="write PNG plots there")
+    add("--sites", type=_names, action="extend", metavar="SITE,...", help="report only these")
+    add("--all-rows", action="store_true", help="print every element of large sites")
+    add("--cross-check", action="store_true", help="compare the result with NUTS")
+    add("--no-cache", action="store_true", help="keep no compiled code between runs")
+    add("--debug", action="store_true", help="show the traceback of an error")

@@ -1,42 +1,57 @@
 import csv
 import io
+import json
+from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gibbs_jax.cli import tables
 from gibbs_jax.cli.reading import read_data
 
 
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
+@pytest.fixture(scope="module", params=[tables.FIRST_ROWS, 1], ids=["as short", "as long"])
+def read(request, tmp_path_factory):
+    """Long tables go through pandas, and must be read just as short ones are."""
     folder = tmp_path_factory.mktemp("data")
 
-    def read(text, suffix="csv", **options):
+    def read(text, suffix="csv", role="number", **options):
         path = folder / f"data.{suffix}"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_data(path, ["x", "y"], **options).values
+        with patch.object(tables, "FIRST_ROWS", request.param):
+            return read_data(path, lambda _: {"x": role, "y": "number"}, **options)
 
     return read
+
+
+def column(cells):
+    text = io.StringIO()
+    csv.writer(text).writerows([("x", "y"), *((cell, 0.5) for cell in cells)])
+    return text.getvalue()
 
 
 @pytest.mark.parametrize(
     ("text", "suffix"),
     [
         ("x,y\n1,-1.5\n2,\n", "csv"),
+        ("x,y\r1,-1.5\r2,.", "csv"),
         ("\ufeffx,y\r\n1,-1.5\r\n2,NA\r\n", "csv"),
         ("x;y\n1;-1,5\n2;#N/A\n;\n", "csv"),
         ("x\ty\n1\t\N{MINUS SIGN}1.5\n2\tn/a\n", "tsv"),
         ("Results for y, 2020\n\nid, X , Y \na, 1.0, -1.5\n  \nb, 2.0, null\n\n", "csv"),
         ('"","x","y",\n"a, b",TRUE,"-15e-1",\n"c\nd",2,NaN,\n', "csv"),
+        ('rating,x,y\naverage,1,-1.5,\n"",,\naverage,2,nA\n', "csv"),
         ('{"x": [1, 2], "y": [-1.5, null], "note": "text"}', "json"),
         ('{"X": [1.0, "2"], "y": [-1.5, "NA"]}', "json"),
         ('[{"x": 1, "y": -1.5}, {"x": 2}]', "json"),
     ],
 )
-def test_files_as_people_save_them_give_the_clean_result(read, text, suffix):
-    values = read(text, suffix)
+@pytest.mark.parametrize("role", ["number", "either"])
+def test_files_as_people_save_them_give_the_clean_result(read, text, suffix, role):
+    values = read(text, suffix, role).values
     np.testing.assert_array_equal(values["x"], np.array([1, 2], np.int64), strict=True)
     np.testing.assert_array_equal(values["y"], [-1.5, np.nan], strict=True)
 
@@ -48,14 +63,17 @@ def test_files_as_people_save_them_give_the_clean_result(read, text, suffix):
         ("x,y\n", "csv", "no rows of data"),
         ("1,2\n3,4\n", "csv", "Add a header row"),
         ("title\nx,y\n1,2\n\n3,oops\n", "csv", "row 5, column 'y': 'oops'"),
-        ("y\n1_000\n", "csv", "row 2, column 'y'"),
-        ("y\n1e999\n", "csv", "not a finite number"),
+        ("y\n0.5\n1_000\n", "csv", "row 3, column 'y'"),
+        ("y\n0.5\n1e999\n", "csv", "not a finite number"),
+        ("y\n0.5\n-inf\n", "csv", "not a finite number"),
+        ("y\n" + "0.5\n" * 100 + "1\x002\n", "csv", "row 102 has a NUL"),
         ("x,y\n1,2\n3\n", "csv", "row 3 has 1 cells"),
+        ('z,x,y\n1,2,3\n"a,b",3\n', "csv", "row 3 has 2 cells"),
         ("x,y\n1,2,5\n", "csv", "row 2 has 3 cells"),
         ("y,Y,y\n1,2,3\n", "csv", "columns 1 and 3"),
-        ('x,y\n1,"1,234"\n', "csv", "row 2, column 'y': '1,234' .* --decimal"),
-        ("x;y\n1;1.234\n", "csv", "'1.234' .* --decimal"),
-        ("x;y\n1,5;1.234\n", "csv", "'1.234' has a '.'"),
+        ('x,y\n1,2\n1,"1,234"\n', "csv", "row 3, column 'y': '1,234' .* --decimal"),
+        ("x;y\n1;2\n1;1.234\n", "csv", "'1.234' .* --decimal"),
+        ("x;y\n1,5;2\n1;1.234\n", "csv", "'1.234' has a '.'"),
         ('y,note\n1,"a\n2,b\n3,c\n', "csv", "row 2 has a quote"),
         ("name,y\na,1\nTotal,1\n", "csv", "row 3 is labelled 'Total'"),
         ("y\n1\n".encode("utf-16"), "csv", "--encoding"),
@@ -63,6 +81,7 @@ def test_files_as_people_save_them_give_the_clean_result(read, text, suffix):
         ('{"y": [1, 2,]}', "json", "line 1, column"),
         ('{"y": [[1, 2], [3]]}', "json", "differ in length"),
         ('{"y": [[1, 2], [3, "a"]]}', "json", r"y\[1\]\[1\]: 'a'"),
+        ('{"y": [1, Infinity]}', "json", "item 2 of 'y'"),
         ('{"y": 1, "y": 2}', "json", "twice"),
         ('[{"y": 1}, {"Y": 2}]', "json", "several ways"),
         ("[1, 2]", "json", "expected an object"),
@@ -74,27 +93,84 @@ def test_what_is_wrong_or_ambiguous_is_refused_with_its_place(read, text, suffix
 
 
 def test_options_settle_what_is_ambiguous(read):
-    assert read("x;y\n1;1.234\n", decimal=",")["y"] == 1234
-    assert read("x;y\n1;1.234\n", decimal=".")["y"] == 1.234
-    assert read("y\n1.234\n".encode("utf-16"), encoding="utf-16")["y"] == 1.234
+    assert read("x;y\n1;1.234\n1;2\n", decimal=",").values["y"][0] == 1234
+    assert read("x;y\n1;1.234\n1;2\n", decimal=".").values["y"][0] == 1.234
+    assert read("y\n1.234\n".encode("utf-16"), encoding="utf-16").values["y"] == 1.234
 
 
 def test_json_scalars_are_python_numbers_and_matrices_keep_their_shape(read):
-    values = read('{"x": 3, "y": [[1, 2.5], [3, 4]]}', "json")
+    values = read('{"x": 3, "y": [[1, 2.5], [3, 4]]}', "json").values
     assert type(values["x"]) is int
     assert values["y"].tolist() == [[1, 2.5], [3, 4]]
-    assert type(read('{"x": 0.5}', "json")["x"]) is float
+    assert type(read('{"x": 0.5}', "json").values["x"]) is float
 
 
-@settings(max_examples=50)
+def test_rows_keep_their_numbers_in_the_file(read):
+    assert read('Title\nx,y\n"a\nb",1\n\nc,2\n', role="either").rows.tolist() == [3, 6]
+
+
+@pytest.mark.parametrize(
+    ("cells", "role", "levels"),
+    [
+        (["b", " a ", "New  York", "a"], "either", ["b", "a", "New York", "a"]),
+        (["\u00e9", "e\u0301", "a, b"], "either", ["\u00e9", "\u00e9", "a, b"]),
+        (["1st", "2nd", "18-24"], "either", ["1st", "2nd", "18-24"]),
+        (["01", "02", "10"], "category", ["01", "02", "10"]),
+        (["12", "12a"], "category", ["12", "12a"]),
+        ([str(2**60), str(2**60 + 1)], "category", [str(2**60), str(2**60 + 1)]),
+        (["AA", "Aa", "NA", "01", "1"], "text", ["AA", "Aa", "NA", "01", "1"]),
+    ],
+)
+def test_categories_keep_their_names(read, cells, role, levels):
+    assert list(read(column(cells), role=role).values["x"]) == levels
+    assert list(read(json.dumps({"x": cells}), "json", role).values["x"]) == levels
+
+
+def test_levels_are_in_natural_order_and_numbered_groups_stay_numbers(read):
+    values = read(column(["g10", "H", "g2"]), role="either").values
+    assert list(values["x"].categories) == ["g2", "g10", "H"]
+    assert read(column(["10", "9"]), role="category").values["x"].tolist() == [10, 9]
+
+
+def test_a_category_that_is_read_as_missing_is_reported(read):
+    contents = read(column(["EU", "", "NA"]), role="either")
+    assert pd.isna(contents.values["x"]).tolist() == [False, True, True]
+    assert contents.notes == [
+        "row 4, column 'x': 'NA' is read as missing. If it is a category, pass --text x."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "role", "message"),
+    [
+        (["1.5", "2.5", "3.O"], "either", "row 4, column 'x': '3.O' is not a finite number"),
+        (["12%", "3.5%"], "either", "row 2, column 'x': '12%'"),
+        (["$1,200", "$30"], "either", r"'\$1,200'"),
+        (["5 kg", "7.5 kg"], "either", "'5 kg'"),
+        (["1 200", "3 400"], "either", "'1 200'"),
+        (["2020-01-31", "2020-02-01"], "either", "'2020-01-31'"),
+        (["Male", "female", "male"], "either", "row 4.*'male' may be the same .* row 2.*'Male'"),
+        (["01", "2", "1"], "category", "'1' may be the same category as .*'01'"),
+        (["1.1", "1.10"], "category", "'1.10' may be the same"),
+    ],
+)
+def test_no_factor_is_made_or_merged_by_accident(read, cells, role, message):
+    with pytest.raises(ValueError, match=f"{message}.*--text x"):
+        read(column(cells), role=role)
+
+
+@settings(max_examples=60)
 @given(
-    numbers=st.lists(st.floats(allow_infinity=False), max_size=20),
+    rows=st.lists(st.tuples(st.text('ab ",;\t|'), st.floats(allow_infinity=False)), max_size=20),
     dialect=st.sampled_from([",.", ";.", ";,", "\t.", "\t,", ",,"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
 )
-def test_any_numbers_survive_any_dialect(read, numbers, dialect, quoting):
-    numbers = [*numbers, 0.5]  # which shows the decimal mark
+def test_any_numbers_and_names_survive_any_dialect(read, rows, dialect, quoting, end):
+    rows = [(f"{name}z".strip(), y) for name, y in [*rows, ("", 0.5)]]  # 0.5 shows the mark.
     text = io.StringIO()
-    rows = [["id", "y"], *(["a", repr(x).replace(".", dialect[1])] for x in numbers)]
-    csv.writer(text, delimiter=dialect[0], quoting=quoting).writerows(rows)
-    np.testing.assert_array_equal(read(text.getvalue())["y"], numbers)
+    writer = csv.writer(text, delimiter=dialect[0], quoting=quoting, lineterminator=end)
+    writer.writerows([("x", "y"), *((x, repr(y).replace(".", dialect[1])) for x, y in rows)])
+    values = read(text.getvalue(), role="text").values
+    assert list(values["x"]) == [x for x, _ in rows]
+    np.testing.assert_array_equal(values["y"], [y for _, y in rows])

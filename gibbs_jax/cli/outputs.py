@@ -1,0 +1,130 @@
+"""A fit's files, summary, plots and cross-check. If one of them fails, the others still appear."""
+
+import os
+import secrets
+import sys
+import tempfile
+import traceback
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import gibbs_jax as gj
+from gibbs_jax.cli.messages import BAD_INPUT, INTERRUPTED, explained, reworded, tell
+from gibbs_jax.diagnostics import plot_path
+from gibbs_jax.diagnostics.plots import KINDS
+from gibbs_jax.storage.atomic import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+EXIT_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}
+DOTS_PER_INCH = 110
+CROSS_CHECK_SEED = 2**32  # Beyond every --seed, so that NUTS shares no noise with the fit.
+
+
+def deliver(fit: "gj.Fit", options: Namespace, saves: Sequence[Path | None]) -> int:
+    """Write the fit to each of `saves`, then all that the options ask for. Gives the status."""
+    failed: list[str] = []
+
+    @contextmanager
+    def attempt(output: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failed.append(output)
+            tell(f"gibbs-jax: {output} failed. {explained(error, options.model)}")
+            if options.debug:
+                traceback.print_exception(error)
+
+    is_saved = options.command == "summary"
+    is_cut_short = fit.interrupted and not is_saved
+    # A checkpoint is written once more, as the run goes on if it could not be updated.
+    for path in dict.fromkeys(filter(None, saves)):
+        with attempt("Saving"):
+            fit.save(path)
+            is_saved = True
+            tell(f"Wrote {path}")
+    if options.csv:
+        with attempt("--csv"):
+            fit.to_csv(options.csv, options.sites)
+            tell(f"Wrote {options.csv}")
+    if options.coda:
+        with attempt("--coda"):
+            index, *chains = fit.to_coda(options.coda, options.sites)
+            tell(f"Wrote {index} and {len(chains)} chain files")
+    with attempt("The summary"):
+        _print(_summary(fit, options))
+
+    status = INTERRUPTED if is_cut_short else 0
+    if options.plots and not is_cut_short:
+        with attempt("--plots"):
+            names = [_write(figure, name, options.plots) for name, figure in _plots(fit, options)]
+            tell(f"Wrote {', '.join(names)} in {options.plots}")
+    if options.cross_check and not is_cut_short:
+        with attempt("--cross-check"):
+            status = _cross_check(fit, options)
+    if failed and not is_saved:
+        _rescue(fit)
+    return BAD_INPUT if failed else status
+
+
+def _summary(fit: "gj.Fit", options: Namespace) -> str:
+    """A fit from Python may have running summaries beside its draws, or in their place."""
+    tables = [fit.summary(options.sites)] if fit.draws or not fit.running else []
+    tables += [fit.running] if fit.running else []
+    return "\n\n".join(x.to_text(max_rows=None) if options.all_rows else str(x) for x in tables)
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has what it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _plots(fit: "gj.Fit", options: Namespace) -> Iterator[tuple[str, "Figure"]]:
+    for kind in KINDS:
+        yield kind, fit.plot(kind, options.sites)
+    if fit.sampler is None:
+        tell("No predictive.png: it needs the model. Name that after FIT.")
+        return
+    import jax
+
+    with jax.enable_x64(fit.dtype.itemsize == 8):
+        updates = [site for block in fit.sampler.plan for site in block.sites]
+    shown = fit.draws.keys() - fit.labels.hidden
+    scalars = {site for site in updates if site in shown and fit.draws[site].ndim == 2}
+    if fit.thinning == 1 and len(updates) == 2 and len(scalars) == 2:
+        yield "path", plot_path(fit.draws, updates)
+    try:
+        yield "predictive", fit.plot("predictive")
+    except ValueError as error:  # Not every model can be simulated, nor every site was kept.
+        tell(f"No predictive.png: {reworded(str(error))}")
+
+
+def _write(figure: "Figure", name: str, folder: Path) -> str:
+    with replacing(folder / f"{name}.png") as file:
+        figure.savefig(file, format="png", dpi=DOTS_PER_INCH)
+    return f"{name}.png"
+
+
+def _cross_check(fit: "gj.Fit", options: Namespace) -> int:
+    assert fit.model is not None
+    report = gj.cross_check(CROSS_CHECK_SEED + options.seed, fit.model, fit.data, fit)
+    _print(f"\n{report}")
+    if options.plots and report.nuts_draws:
+        _write(report.plot(), "cross_check", options.plots)
+    return EXIT_STATUS[report.verdict]
+
+
+def _rescue(fit: "gj.Fit") -> None:
+    """Save the draws wherever there is room."""
+    for folder in (Path.cwd(), Path(tempfile.gettempdir()), Path.home()):
+        path = folder / f"gibbs-jax-{secrets.token_hex(4)}.npz"
+        with suppress(OSError):
+            fit.save(path)
+            return tell(f"No draw is lost: the fit is in {path}, for gibbs-jax summary.")
+    tell("gibbs-jax: no folder had room for the fit. The same command repeats its draws.")
