@@ -114,12 +114,13 @@ def calibrate(
     check_counts(
         num_samples=num_samples, num_warmup=num_warmup, num_chains=num_chains, thinning=thinning
     )
+    check_counts(num_replicates=num_replicates, max_thinning=max_thinning)
     if num_replicates < 100 or num_chains < 2 or num_chains * num_samples < 100 or num_samples < 4:
         raise ValueError(
             "calibrate needs num_replicates of 100 or more, and 100 or more draws in each: "
             "num_chains of 2 or more, times num_samples of 4 or more."
         )
-    precision(dtype)
+    precision(dtype)  # Refuses other widths before any work is done.
     rng, num_draws = generator(key), num_chains * num_samples
     with jax.enable_x64(True):
         joint = JointDensity(model, data)
