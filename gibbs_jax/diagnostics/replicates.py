@@ -51,7 +51,9 @@ def plot_replicates(sites: Mapping[str, Replicated], total: int) -> "Figure":
         if len(observed) < site.total:
             title += f" ({len(observed):,} of {site.total:,})"
         axes.set_title(title, parse_math=False)
-        axes.legend(fontsize="small", frameon=False)
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(bottom, top + 0.12 * (top - bottom))  # Room for the legend.
+        axes.legend(fontsize="small", frameon=False, ncols=2, loc="upper center")
     if total > len(sites):
         figure.suptitle(f"Showing {len(sites)} of {total:,} observed sites", fontsize="medium")
     return figure
@@ -72,7 +74,7 @@ def _densities(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> Non
         axes.plot(grid, density, color="C0", alpha=0.25, linewidth=0.8, label=label)
     (grid,), density = smoothed([observed], [span], GRID_POINTS)
     axes.plot(grid, density, color="0.1", linewidth=1.8, label="observed")
-    axes.set(xlabel="Value", ylabel="Density", ylim=(0, 1.2 * axes.dataLim.ymax))
+    axes.set(xlabel="Value", ylabel="Density", ylim=(0, 1.05 * axes.dataLim.ymax))
 
 
 def _frequencies(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
@@ -87,6 +89,7 @@ def _frequencies(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> N
     _intervals(axes, low + width * np.arange(bars) + (width - 1) / 2, counts[0], counts[1:])
     axes.set_xlabel("Value" if width == 1 else f"Value, in bins of {width:,.0f}")
     axes.set_ylabel("Observations")
+    axes.set_ylim(bottom=-0.03 * axes.dataLim.ymax)
     axes.locator_params(integer=True)
 
 

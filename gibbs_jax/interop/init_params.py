@@ -1,6 +1,6 @@
 """NumPyro's `init_params`, which are unconstrained, as values of a model's sites."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.transforms import biject_to
 
+from gibbs_jax.derive.model import touching
 from gibbs_jax.derive.sampler import DerivedSampler
 from gibbs_jax.derive.starts import check_given
 from gibbs_jax.engine import graph
@@ -55,20 +56,16 @@ def _constrain(name: str, trace: dict[str, Any], free: jax.Array) -> jax.Array:
 
 
 def check_possible(
-    sampler: DerivedSampler, starts: list[dict[str, np.ndarray]], given: Any
+    sampler: DerivedSampler, start: Mapping[str, np.ndarray], given: Collection[str]
 ) -> None:
-    """Raise unless each start, of which the sites `given` are the user's, has a finite density."""
+    """Raise unless a start, of which the sites `given` are the user's, has a finite density."""
     model = sampler.reading
-    for start in starts:
-        check_given(model, {name: start[name] for name in given})
-        env = {
-            site.variable: np.asarray(start[site.name], site.variable.dtype) for site in model.sites
-        }
-        nodes = {site.variable for site in model.sites if site.name in given}
-        terms = [term for term in model.terms if term.log.variables & nodes]
-        for term, log in zip(terms, fold([term.log for term in terms], env), strict=True):
-            if not np.isfinite(log).all():
-                raise term.place.error(
-                    "its density is zero or undefined at `init_params`.",
-                    "Correct them (as for NUTS, they are unconstrained), or leave them out.",
-                )
+    check_given(model, {name: start[name] for name in given})
+    env = {x.variable: np.asarray(start[x.name], x.variable.dtype) for x in model.sites}
+    terms = touching(model.terms, *(site for site in model.sites if site.name in given))
+    for term, log in zip(terms, fold([term.log for term in terms], env), strict=True):
+        if not np.isfinite(log).all():
+            raise term.place.error(
+                "its density is zero or undefined at `init_params`.",
+                "Correct them (as for NUTS, they are unconstrained), or leave them out.",
+            )

@@ -124,6 +124,25 @@ def test_later_runs_are_never_stale(options):
     assert_moments(draws_of(mcmc), *exact(Y - 4))
 
 
+@pytest.mark.slow
+def test_a_state_tuned_to_other_data_warms_up_again():
+    def counts(y):
+        rate = numpyro.sample("log_rate", dist.Normal(0, 2).expand([2]))
+        numpyro.sample("y", dist.Poisson(jnp.exp(np.array([[1, 0], [1, 1]]) @ rate)), obs=y)
+
+    mcmc = mcmc_of(counts, num_warmup=200, num_chains=2, chain_method="vectorized")
+    mcmc.warmup(KEY, np.array([900, 10]))
+    mcmc.run(KEY, np.array([20, 400]))
+    assert "fitted proposal" in str(mcmc.sampler.plan)
+    grid = np.stack(np.meshgrid(*2 * [np.linspace(1, 5, 401)]), axis=-1).reshape(-1, 2)
+    linear = grid.cumsum(axis=1)
+    log = (linear * [20, 400] - np.exp(linear) - grid**2 / 8).sum(axis=1)
+    weights = np.asarray(jax.nn.softmax(log))
+    mean, draws = weights @ grid, draws_of(mcmc, "log_rate")
+    assert_moments(draws, mean, np.sqrt(weights @ (grid - mean) ** 2))
+    assert_mean((draws - mean).prod(axis=-1), weights @ (grid - mean).prod(axis=-1))
+
+
 def test_a_sweep_called_by_hand_heeds_its_arguments():
     kernel = gj.Kernel(lambda *args: normal(*args))
     state = kernel.init(KEY, 0, None, (Y,), {})
@@ -155,10 +174,10 @@ def test_tuning_stops_on_time_and_runs_continue():
 
 
 @pytest.mark.slow
-def test_a_tuned_update_is_frozen_after_warm_up_and_right():
+def test_a_tuned_update_is_right_and_warm_up_then_run_equals_one_run():
     mcmc = mcmc_of(heavy, num_warmup=200, num_samples=6400)
-    mcmc.warmup(KEY, Y, collect_warmup=True, extra_fields=("memory",))
-    tuned = jax.tree.leaves(mcmc.get_extra_fields()["memory"])
+    mcmc.warmup(KEY, Y, collect_warmup=True, extra_fields=("memory._tuning",))
+    tuned = jax.tree.leaves(mcmc.get_extra_fields()["memory._tuning"])
     assert any(x[0].tolist() != x[-1].tolist() for x in tuned)
     mcmc.run(mcmc.post_warmup_state.rng_key, Y)
     scale = np.linspace(1e-3, 10, 20001)

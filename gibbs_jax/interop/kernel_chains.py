@@ -1,0 +1,188 @@
+"""Starting and advancing one derived sampler's chains, a sweep at a time, for `Kernel`."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gibbs_jax import random
+from gibbs_jax.derive.programs import as_threefry
+from gibbs_jax.derive.sampler import DerivedSampler
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.program import Program
+from gibbs_jax.engine.state import is_key
+from gibbs_jax.engine.step import State, looped, prepare, report
+from gibbs_jax.interop.init_params import check_names, check_possible, constrained
+from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent
+
+_editions = itertools.count()
+
+
+class Chains:
+    def __init__(self, sampler: DerivedSampler) -> None:
+        self.sampler, self.sweep, self.edition = sampler, sampler.sweep, next(_editions)
+        self._digest = _digest(sampler)
+        self._programs: dict[str, Program] = {}
+        self._spare: State = None  # A valid start, for a state that comes from other data.
+
+    def start(self, rng_key: jax.Array, num_warmup: int, params: Any) -> KernelState:
+        if params is not None:
+            check_names(self.sampler, params)
+        shape = _chain_shape(rng_key)
+        state, z = self._started(_mapped(_raw_key, shape)(rng_key), dict(params or {}))
+        self._keep_spare()
+        zeros = np.zeros(shape, np.int32)
+        return KernelState(
+            i=zeros,
+            z=z,
+            diverging=np.zeros(shape, bool),
+            memory=state,
+            digest=zeros + np.int32(self._digest or 0),
+            num_warmup=zeros + np.int32(num_warmup),
+            rng_key=rng_key,
+            edition=Edition(),
+        )
+
+    def advance(self, state: KernelState) -> KernelState:
+        """One sweep. If the state was tuned to other data, the chains first warm up afresh.
+
+        A proposal that was fitted to other data would leave a chain all but frozen.
+        """
+        shape = _chain_shape(state.rng_key)
+        self._check_fits(state, shape)
+        self._keep_spare()
+        # Flags are shared by the chains: under `vmap`, each one's own would run both branches.
+        warming, num_warmup = (
+            jnp.ravel(x)[0] for x in (state.i < state.num_warmup, state.num_warmup)
+        )
+        if self._digest is None:
+            foreign, memory = (
+                jnp.array(False),
+                _mapped(partial(prepare, self.sweep), shape)(state.memory),
+            )
+        else:
+            foreign = jnp.any(state.digest != self._digest)
+            memory = jax.tree.map(partial(jnp.where, foreign), self._spare, state.memory)
+
+        def sweep(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+            extra, memory = carry
+            one = partial(self._sweep, warming | (extra > 0), extra)
+            return extra - 1, _mapped(one, shape)(state.rng_key, state.i + 1, memory)
+
+        first = jnp.where(foreign, num_warmup, 0), memory
+        _, new = lax.while_loop(lambda carry: carry[0] >= 0, sweep, first)
+        return state._replace(
+            i=state.i + 1,
+            z=_mapped(self._values, shape)(new),
+            diverging=_mapped(self._diverged, shape)(memory, new),
+            memory=new,
+            digest=jnp.full_like(state.digest, self._digest or 0),
+        )
+
+    def _started(self, raw: jax.Array, params: dict[str, Any]) -> tuple[State, Latent]:
+        """Starts from raw keys. They are checked, unless they are traced."""
+        inputs, shape = (raw, params), raw.shape[:-1]
+        signature = str(jax.tree.map(jax.typeof, inputs))
+        if signature not in self._programs:
+            self._programs[signature] = Program.trace(_mapped(self._begin, shape), *inputs)
+        program = self._programs[signature]
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((program, inputs))):
+            return program(*inputs)[:2]
+        state, z, given = _in_numpy(program, inputs)
+        for chain in np.ndindex(shape):
+            own, values = jax.tree.map(lambda x, at=chain: x[(*at, ...)], (state, z | given))
+            if given:
+                check_possible(self.sampler, values, given)
+            self.sampler.check_start(own)
+            self._spare = own if self._spare is None else self._spare
+        return state, z
+
+    def _keep_spare(self) -> None:
+        """Under `pmap` this also finds a failed start, which traced keys would hide."""
+        if self._spare is None and self._digest is not None:
+            with jax.core.eval_context():
+                self._started(np.zeros(2, np.uint32), {})  # type: ignore[arg-type]
+
+    def _begin(self, raw: jax.Array, params: dict[str, jax.Array]) -> tuple[State, Latent, dict]:
+        key = jax.random.wrap_key_data(raw, impl="threefry2x32")
+        state, given = self.sampler.init(random.fold_in(key, 0)), {}
+        if params:
+            given = constrained(self.sampler, params, self.sampler.values(state))
+            state = self.sampler.with_values(state, given)
+        return prepare(self.sweep, state), self._values(state), given
+
+    def _sweep(
+        self, tunes: jax.Array, extra: jax.Array, key: jax.Array, number: jax.Array, state: State
+    ) -> State:
+        key = random.fold_in(random.fold_in(as_threefry(key), number), extra)
+        return _either(tunes, looped(self.sampler.warmup), looped(self.sweep), key, state)
+
+    def _values(self, state: State) -> Latent:
+        values = dict(self.sampler.values(state))
+        return Latent({name: values.pop(name) for name in self.sampler.latent_sites}, values)
+
+    def _diverged(self, old: State, new: State) -> jax.Array:
+        before, after = report(self.sweep, old), report(self.sweep, new)
+        faults = [name for name in after if name.endswith(("divergences", "failures"))]
+        return jnp.array([jnp.any(after[name] > before[name]) for name in faults]).any()
+
+    def _check_fits(self, state: KernelState, chains: tuple[int, ...]) -> None:
+        if not isinstance(state.z, Latent):
+            raise TypeError("A state's `z` cannot be replaced. Start elsewhere with `init_params`.")
+        parts = state.memory, state.z | state.z.deterministic
+        given = jax.tree.map(lambda x: (np.shape(x)[len(chains) :], x.dtype), parts)
+        programs: Any = self.sampler.init, self.sampler.values
+        outputs = tuple(program.code.outputs for program in programs)
+        if given != jax.tree.map(lambda node: (node.shape, node.dtype), outputs):
+            raise ValueError(
+                "The warmed-up state does not fit these data, which need other sites, shapes or "
+                "updates. Set `mcmc.post_warmup_state = None` to warm up again."
+            )
+
+
+def _digest(sampler: DerivedSampler) -> int | None:
+    """A number for the posterior, the same in every process; None if the data are traced."""
+    digest = hashlib.blake2s(digest_size=4)
+    for node in graph.ancestors([term.log for term in sampler.reading.terms]):
+        digest.update(node.op.encode())
+        if node.op == "constant" and node.known:
+            digest.update(np.asarray(node.value).tobytes())
+    parts = jax.tree.leaves((sampler.init, sampler.sweep))
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in parts)
+    return None if is_traced else int.from_bytes(digest.digest(), signed=True)
+
+
+def _either(flag: jax.Array, first: Any, second: Any, *args: Any) -> Any:
+    """Programs that differ only in a flag among their data are compiled once."""
+    if first.code != second.code:
+        return lax.cond(flag, lambda: first(*args), lambda: second(*args))
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), first, second)(*args)
+
+
+def _raw_key(key: jax.Array) -> jax.Array:
+    return jax.random.key_data(as_threefry(key))
+
+
+def _chain_shape(key: jax.Array) -> tuple[int, ...]:
+    return key.shape if is_key(key) else key.shape[:-1]
+
+
+def _mapped(function: Callable[..., Any], chains: tuple[int, ...]) -> Callable[..., Any]:
+    return jax.vmap(function) if chains else function
+
+
+def _in_numpy(program: Program, args: Any) -> Any:
+    """A start is made once, which would not repay compiling it."""
+    code = program.code
+    variables = [*code.parameters, *jax.tree.leaves(code.inputs)]
+    arrays = [x if is_key(x) else np.asarray(x) for x in jax.tree.leaves((program.data, args))]
+    return fold(code.outputs, dict(zip(variables, arrays, strict=True)))
