@@ -55,18 +55,7 @@ def write_coda(fit: Fit, stem: str | os.PathLike[str], sites: Sites = None) -> l
     """
     arrays, names = _selected(fit, sites, origin=1)
     chains, draws = arrays[0].shape[:2]
-    if chains > MAX_CODA_CHAINS:
-        raise ValueError(
-            f"coda's format takes a file for each chain, and {chains:,} are more than the limit "
-            f"of {MAX_CODA_CHAINS}. Use `to_csv`."
-        )
-    endings = ["index", *(f"chain{number + 1}" for number in range(chains + 1))]
-    *paths, surplus = (Path(f"{os.fspath(stem)}{ending}.txt").expanduser() for ending in endings)
-    if surplus.exists():
-        raise FileExistsError(
-            f"{surplus} is left from a fit with more chains, and could be read as part of this "
-            "one. Remove that export, or choose another stem."
-        )
+    paths = coda_paths(stem, chains)
     lines = (
         f"{_as_r_field(name)} {row * draws + 1} {(row + 1) * draws}\n"
         for row, name in enumerate(names)
@@ -80,6 +69,23 @@ def write_coda(fit: Fit, stem: str | os.PathLike[str], sites: Sites = None) -> l
             for values in arrays:
                 file.writelines(_coda_lines(values[chain], _iterations(fit, draws)))
             file.flush()
+    return paths
+
+
+def coda_paths(stem: str | os.PathLike[str], chains: int) -> list[Path]:
+    """The index file and each chain's file, or an error if they should not be written."""
+    if chains > MAX_CODA_CHAINS:
+        raise ValueError(
+            f"coda's format takes a file for each chain, and {chains:,} are more than the limit "
+            f"of {MAX_CODA_CHAINS}. Use `to_csv`."
+        )
+    endings = ["index", *(f"chain{number + 1}" for number in range(chains + 1))]
+    *paths, surplus = (Path(f"{os.fspath(stem)}{ending}.txt").expanduser() for ending in endings)
+    if surplus.exists():
+        raise FileExistsError(
+            f"{surplus} is left from a fit with more chains, and could be read as part of this "
+            "one. Remove that export, or choose another stem."
+        )
     return paths
 
 
