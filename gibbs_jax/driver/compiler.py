@@ -9,7 +9,9 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from gibbs_jax.driver.layout import Layout
 from gibbs_jax.engine.compiling import options
+from gibbs_jax.engine.devices import sharded
 
 
 def use_compilation_cache(path: str | os.PathLike[str] | None = None) -> Path:
@@ -32,18 +34,20 @@ def use_compilation_cache(path: str | os.PathLike[str] | None = None) -> Path:
 class Compiler:
     """Lowers functions on this thread, and compiles them on `pool` meanwhile."""
 
-    def __init__(self, platform: str, one_thread: bool, pool: Executor) -> None:
-        self._platform, self._one_thread, self._pool = platform, one_thread, pool
+    def __init__(self, layout: Layout, pool: Executor) -> None:
+        self._layout, self._pool = layout, pool
 
     def submit(
         self,
         function: Callable[..., Any],
         *examples: Any,
+        axes: tuple[Sequence[int | None], Any],
         donate: Sequence[int] = (),
         is_hot: bool = False,
     ) -> Future[Callable[..., Any]]:
-        chosen = options(self._platform, self._one_thread, is_hot)
-        lowered = jax.jit(function, donate_argnums=tuple(donate)).lower(*examples)
+        """`axes` says where the chains are in each argument, and in the results."""
+        chosen = options(self._layout.platform, self._layout.one_thread, is_hot)
+        lowered = self.jitted(function, axes, donate).lower(*examples)
         is_wide = jax.config.jax_enable_x64
 
         def compiled() -> Callable[..., Any]:
@@ -51,3 +55,19 @@ class Compiler:
                 return lowered.compile(chosen)
 
         return self._pool.submit(compiled)
+
+    def jitted(
+        self,
+        function: Callable[..., Any],
+        axes: tuple[Sequence[int | None], Any],
+        donate: Sequence[int] = (),
+    ) -> Any:
+        layout = self._layout
+        if not layout.mesh:
+            return jax.jit(function, donate_argnums=tuple(donate))
+        return jax.jit(
+            sharded(function, layout.mesh, *axes),
+            in_shardings=tuple(map(layout.sharding, axes[0])),
+            out_shardings=jax.tree.map(layout.sharding, axes[1]),
+            donate_argnums=tuple(donate),
+        )

@@ -14,6 +14,10 @@ _USUAL_CAUSES = (
     "Its update was given a value that it cannot use: look for a variance or other scale of zero "
     "or less, for data that are not finite, and for a start outside the support."
 )
+_NARROW = (
+    " This run is in float32, which also fails on nearly collinear predictors and on very small "
+    "or large scales: try the default dtype, float64."
+)
 
 
 class NaNError(FloatingPointError, ValueError):
@@ -53,4 +57,5 @@ def with_cause(error: NaNError, sweep: Step, key: Any) -> NaNError:
             jax.eval_shape(lambda key: sweep(key, error.state), key)
         except ValueError as complaint:
             cause = str(complaint)
-    return NaNError(f"{error} {cause}", error.state)
+    hint = "" if jax.config.jax_enable_x64 else _NARROW
+    return NaNError(f"{error} {cause}{hint}", error.state)

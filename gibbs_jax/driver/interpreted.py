@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from gibbs_jax.engine import graph
+from gibbs_jax.engine.graph import CALLBACKS
 from gibbs_jax.engine.interpreter import Routine, declared, held
-from gibbs_jax.engine.staging import CALLBACKS
 
 # The number of runs that interpreting must repay. It is no real count of chains, so that a chain's
 # draws are the same to the last bit whichever few chains run beside it.

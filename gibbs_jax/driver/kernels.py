@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from gibbs_jax.driver.capacity import Capacity, memory_limit
 from gibbs_jax.driver.compiler import Compiler
 from gibbs_jax.driver.interpreted import interpreted
 from gibbs_jax.driver.layout import LAPACK, Layout, choose_layout, group_size
 from gibbs_jax.driver.loop import Loop
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.compiling import Recent
+from gibbs_jax.engine.devices import platform_of
 from gibbs_jax.engine.program import Code, Program
 from gibbs_jax.engine.state import same_structure
 from gibbs_jax.engine.tracing import Chain, Phase
@@ -40,29 +42,39 @@ class Kernels(NamedTuple):
     sampling: PhaseKernels
     uses_lapack: bool
 
-    def wait(self) -> None:
+    def wait(self) -> list[Callable[..., Any]]:
+        """All the programs, once they are compiled."""
         phases = [phase[1:] for phase in (self.warmup, self.sampling) if phase]
-        for future in (self.start, *(future for phase in phases for future in phase if future)):
+        futures = [self.start, *(future for phase in phases for future in phase if future)]
+        for future in futures:
             if (error := future.exception()) is not None:
                 _compiled.clear()  # The cause may pass, as a lack of memory does.
                 raise error
+        return [future.result() for future in futures]
 
 
 def kernels_for(
-    chain: Chain, num_chains: int, thinning: int, platform: str, cores: int, pool: Executor
+    chain: Chain,
+    num_chains: int,
+    thinning: int,
+    devices: tuple[jax.Device, ...],
+    cores: int,
+    pool: Executor,
 ) -> Kernels:
     """Compile a chain's programs, unless programs of the same structure have been compiled."""
-    group, spare_cores = group_size(platform, num_chains), cores >= 2 * num_chains
+    platform, devices = platform_of(devices), devices[:num_chains]
+    per_device, limit = -(-num_chains // len(devices)), memory_limit(devices)
+    lanes, spare_cores = group_size(platform, per_device), cores >= 2 * num_chains
     config = jax.config
     flags = config.jax_enable_x64, config.jax_threefry_partitionable
-    setting = (platform, config.jax_default_device, flags)
+    setting = (platform, devices, config.jax_default_device, flags)
 
     def once(parts: Any, details: Hashable, build: Callable[[], T]) -> T:
         return _compiled.get((jax.tree.structure(parts), details, setting), build)
 
-    def assemble() -> Kernels:
-        layout = choose_layout(chain, platform, group, spare_cores)
-        compiler = Compiler(platform, layout.one_thread, pool)
+    def assemble(lanes: int) -> Kernels:
+        layout = choose_layout(chain, platform, devices, lanes, spare_cores)
+        compiler = Compiler(layout, pool)
 
         def phase(phase: Phase, keep: Program | None, thinning: int) -> PhaseKernels:
             build = partial(_compile_phase, phase, keep.code if keep else None, thinning, layout)
@@ -79,7 +91,16 @@ def kernels_for(
         kernels.wait()
         return kernels
 
-    return once(chain, (thinning, group, spare_cores), assemble)
+    def assemble_to_fit() -> Kernels:
+        if platform == "cpu" or limit is None:
+            return assemble(lanes)
+        capacity = Capacity(chain, per_device, limit)
+        tried = capacity.guess()
+        while (fitting := capacity.corrected(tried, (kernels := assemble(tried)).wait())) < tried:
+            tried = fitting
+        return kernels
+
+    return once(chain, (thinning, lanes, spare_cores, limit), assemble_to_fit)
 
 
 def _uses_lapack(chain: Chain) -> bool:
@@ -99,6 +120,7 @@ def _compile_start(seed: Code, init: Code, layout: Layout, compiler: Compiler) -
         _like((seed.parameters, init.parameters)),
         _like(seed.inputs[0]),
         _like(seed.inputs[1], layout.axes),
+        axes=((None, None, 0), 0),
     )
 
 
@@ -115,6 +137,7 @@ def _compile_enter(loop: Loop, prepare: Code, compiler: Compiler) -> Compiled:
         _like(prepare.parameters),
         _like(step.parameters),
         _like(prepare.inputs[0], loop.layout.axes),
+        axes=((None, None, 0), 0),
     )
 
 
@@ -144,6 +167,7 @@ def _compile_phase(
         state,
         records,
         *span,
+        axes=((None, 0, 0, 0, 1, None, None, None), (0, 1, 0)),
         donate=[4],
         is_hot=bool(keep),
     )
@@ -155,6 +179,7 @@ def _compile_phase(
         finish = compiler.submit(
             partial(recording.finish, layout.each),
             *(keep_data, state, records, buffers, _INTEGER, _INTEGER),
+            axes=((None, 0, 1, 1, None, None), 1),
             donate=[3],
         )
     return PhaseKernels(loop, enter, advance, finish)

@@ -40,8 +40,10 @@ class Loop:
             for position, (name, node) in enumerate(entries.items())
             if is_float(node) and not is_bookkeeping(name) and self.stages.moves[position]
         }
-        # The host looks for NaN in what is recorded at every sweep; the loop watches the rest.
-        seen = self.recording.entries if self.recording and thinning == 1 else {}
+        # A host that shares the loop's memory looks for NaN in what is recorded at every sweep.
+        # The loop watches the rest.
+        is_seen = thinning == 1 and not layout.mesh
+        seen = self.recording.entries if self.recording and is_seen else {}
         self.unwatched = [record for record, position in seen.items() if position in self.sites]
         self._watched = [position for position in self.sites if position not in seen.values()]
 
@@ -69,7 +71,7 @@ class Loop:
     ) -> tuple[State, list[jax.Array], jax.Array]:
         """Make the sweeps from iteration `first` up to `end`. Row 0 starts at iteration `origin`.
 
-        Returns the state, the buffers, and whether a watched site was ever NaN.
+        Returns the state, the buffers, and whether a watched site was ever NaN on each device.
         """
         step_data, keep_data = data
         stages, each, block = self.stages, self.layout.each, self.stages.block
@@ -99,7 +101,7 @@ class Loop:
                 carry,
             )
 
-        carry = (state, buffers, jnp.zeros((), bool))
+        carry = (state, buffers, jnp.zeros((1,) if self.layout.mesh else (), bool))
         if not stages.has_noise:
             return lax.fori_loop(first, end, lambda i, carry: sweep(keys(i), i, carry), carry)
         base = first & -block  # A block is a power of two.

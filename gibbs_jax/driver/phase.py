@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple, NoReturn, Protocol
 
 import jax
 import numpy as np
+from jax import lax
 
 from gibbs_jax.driver.failure import nan_error
 from gibbs_jax.driver.kernels import PhaseKernels
@@ -17,6 +18,8 @@ from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_float, is_key, with_keys
 from gibbs_jax.engine.step import Key, State
 from gibbs_jax.engine.tracing import Phase
+
+_MIN_FETCH = 16  # rows
 
 
 class Sink(Protocol):
@@ -62,9 +65,14 @@ class PhaseRun:
     ) -> None:
         self.loop, self._kernels = kernels.loop, kernels
         self._origin, self._draws, self._stopped = origin, draws, stopped
-        self._prepare_data = phase.prepare.data
-        self._data = jax.device_put((phase.step.data, keep.data if self.loop.recording else []))
+        layout = self.loop.layout
+        self._prepare_data = layout.put(phase.prepare.data) if layout.mesh else phase.prepare.data
+        self._data = layout.put((phase.step.data, keep.data if self.loop.recording else []))
         self.not_finite: set[str] = set()
+
+    def draws_by(self, iteration: int) -> int:
+        """The number of draws that each chain has made by `iteration`."""
+        return (iteration - self._origin) // self.loop.thinning
 
     def enter(self, group: Group) -> Group:
         if self._kernels.enter is None:
@@ -89,7 +97,7 @@ class PhaseRun:
             group = group._replace(state=state)
             rows = (low - top) // loop.thinning, (end - top) // loop.thinning
             if self._draws and rows[0] < rows[1]:
-                self._store(group, buffers, *rows, (top - self._origin) // loop.thinning)
+                self._store(group, buffers, *rows, self.draws_by(top))
             low = end
         spare.append(buffers)
         return group
@@ -98,30 +106,41 @@ class PhaseRun:
         self, group: Group, buffers: _Buffers, low: int, end: int, top: int
     ) -> tuple[State, bool]:
         """The state at iteration `end`, and whether a site was NaN on the way."""
-        span = map(np.int32, (low, end, top))
+        span = self.loop.layout.integers(low, end, top)
         state, buffers.records, flag = self._kernels.advance.result()(
             self._data, group.invariants, group.key, group.state, buffers.records, *span
         )
         rows = (np.asarray(buffers.records[i])[low - top : end - top] for i in self.loop.unwatched)
-        return state, bool(np.asarray(flag)) or any(np.isnan(x.min(initial=0)) for x in rows)
+        flags = jax.device_get(flag) if self.loop.layout.mesh else np.asarray(flag)
+        return state, bool(flags.any()) or any(np.isnan(x.min(initial=0)) for x in rows)
 
     def _store(self, group: Group, buffers: _Buffers, low: int, high: int, offset: int) -> None:
         recording, size = self.loop.recording, self.loop.layout.group
         assert recording is not None
         if self._kernels.finish is not None:
-            span = map(np.int32, (low, high))
+            span = self.loop.layout.integers(low, high)
             buffers.finished = self._kernels.finish.result()(
                 self._data[1], group.state, buffers.records, buffers.finished, *span
             )
         arrays = buffers.records + buffers.finished
         place = slice(group.first, group.first + size), slice(offset + low, offset + high)
         for name, index in recording.sites.items():
-            rows, sink = np.asarray(arrays[index])[low:high], self._draws[name]
+            rows, sink = self._by_chain(arrays[index], low, high), self._draws[name]
             if is_float(rows) and not np.isfinite(rows).all():
                 self.not_finite.add(name)
-            sink[place] = (rows.swapaxes(0, 1) if self.loop.layout.axes else rows[None])[
-                : len(sink) - group.first
-            ]
+            sink[place] = rows[: len(sink) - group.first]
+
+    def _by_chain(self, buffer: jax.Array, low: int, high: int) -> np.ndarray:
+        """Some rows of a buffer on the host, with the leading axes (chain, draw)."""
+        layout = self.loop.layout
+        if layout.platform == "cpu":
+            rows = np.asarray(buffer)[low:high]
+            return rows.swapaxes(0, 1) if layout.axes else rows[None]
+        # Only about the rows that are wanted cross to the host. Each size is compiled.
+        size = min(max(1 << (high - low - 1).bit_length(), _MIN_FETCH), len(buffer))
+        start = min(low, len(buffer) - size)
+        fetched = jax.device_get(_rows_by_chain(buffer, *layout.integers(start), size))
+        return fetched[:, low - start : high - start]
 
     def _raise_nan(self, group: Group, buffers: _Buffers, low: int, end: int, top: int) -> NoReturn:
         """Replay the sweeps to find the first that made a NaN, which the loop does not note."""
@@ -136,6 +155,11 @@ class PhaseRun:
         raise nan_error(self.loop, group.state, state, group.first, end, not self._draws)
 
 
+@partial(jax.jit, static_argnums=2)
+def _rows_by_chain(buffer: jax.Array, start: jax.Array, size: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(buffer, start, size).swapaxes(0, 1)
+
+
 @lru_cache(maxsize=1)
 def _spare_buffers(loop: Loop) -> list[_Buffers]:
     """The idle buffers of the latest loop. Fresh memory would cost more than a short run."""
@@ -143,12 +167,14 @@ def _spare_buffers(loop: Loop) -> list[_Buffers]:
 
 
 def _new_buffers(loop: Loop) -> _Buffers:
+    put = partial(jax.device_put, device=loop.layout.sharding(1), may_alias=False)
+
     def zeros(node: Node) -> jax.Array:
         shape = (loop.rows, *loop.layout.axes, *node.shape)
         if not is_key(node):
-            return jax.device_put(np.zeros(shape, node.dtype), may_alias=False)
+            return put(np.zeros(shape, node.dtype))
         raw = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, node.dtype))
-        return with_keys(jax.device_put(np.zeros(raw.shape, raw.dtype), may_alias=False), node)
+        return with_keys(put(np.zeros(raw.shape, raw.dtype)), node)
 
     if loop.recording is None:
         return _Buffers([], [])

@@ -13,6 +13,8 @@ import numpy as np
 
 from gibbs_jax.driver.kernels import Kernels
 from gibbs_jax.driver.phase import Group, PhaseRun, Sink
+from gibbs_jax.driver.processes import Team
+from gibbs_jax.driver.sharing import SharedDraws, check_same, check_same_data
 from gibbs_jax.engine.state import with_keys, without_keys
 from gibbs_jax.engine.tracing import Chain, Phase
 
@@ -28,18 +30,38 @@ class Position(NamedTuple):
 
 
 class Runner:
-    """Runs `num_chains` chains on `workers` threads of `pool`. The caller's thread only waits."""
+    """Runs this process's share of `num_chains` chains on `workers` threads of `pool`.
+
+    The caller's thread only waits. With several processes, each must call the same methods.
+    """
 
     def __init__(
-        self, chain: Chain, kernels: Kernels, num_chains: int, pool: Executor, workers: int
+        self,
+        chain: Chain,
+        kernels: Kernels,
+        num_chains: int,
+        pool: Executor,
+        workers: int,
+        team: Team,
     ) -> None:
         self._chain, self._kernels, self._layout = chain, kernels, kernels.layout
-        self._num_chains, self._pool = num_chains, pool
+        self._num_chains, self._pool, self.team = num_chains, pool, team
+        self._shares = team.shares(num_chains)
+        self._own = self._shares[team.rank]
+        self._firsts = list(self._own[:: self._layout.group])
         self._stopped, self._is_wide = threading.Event(), jax.config.jax_enable_x64
+        self._device = jax.config.jax_default_device
         self._entered: Phase | None = None
-        self.workers = min(workers, -(-num_chains // self._layout.group))
+        self._is_prepared = False
+        self.pace = 1  # The sweeps in the next round.
+        # A group that is spread over devices occupies them all.
+        self.workers = 1 if self._layout.mesh else min(workers, len(self._firsts))
         self.position = Position(0, [])
         self.not_finite: set[str] = set()
+
+    @property
+    def platform(self) -> str:
+        return self._layout.platform
 
     @property
     def moves(self) -> Sequence[bool]:
@@ -47,32 +69,43 @@ class Runner:
         return self._kernels.sampling.loop.stages.moves
 
     def start(self, key: Any) -> None:
-        start = self._kernels.start.result()
-        data = jax.device_put((self._chain.seed.data, self._chain.init.data))
+        start, layout = self._kernels.start.result(), self._layout
+        if self.team.size > 1:
+            self._check_same_run(key=np.asarray(without_keys(key)).tolist())
+        data = layout.put((self._chain.seed.data, self._chain.init.data))
+        key = layout.put(key) if layout.mesh else key
 
         def started(first: int) -> Group:
-            numbers = self._layout.chain_numbers(first, self._num_chains)
+            numbers = layout.chain_numbers(first, self._own.stop)
+            numbers = layout.put(numbers, 0) if layout.mesh else numbers
             return Group(first, *jax.block_until_ready(start(data, key, numbers)))
 
-        firsts = list(range(0, self._num_chains, self._layout.group))
-        self.position = Position(0, self._map(started, firsts))
-        self._entered = None
+        self.position, self._entered = Position(0, self._map(started, self._firsts)), None
+        self._is_prepared = False
 
-    def resume(self, chain_keys: np.ndarray, state: Any, iteration: int) -> None:
-        """Put the chains where they stood after `iteration` sweeps, as `stacked` gave them."""
+    def resume(
+        self, chain_keys: np.ndarray, state: Any, iteration: int, prepared: bool = False
+    ) -> None:
+        """Put the chains where they stood after `iteration` sweeps, as `stacked` gave them.
+
+        With `prepared`, they stood within the next phase, which takes their states bit for bit.
+        """
         like = self._chain.sampling.step.code.inputs
+        if self.team.size > 1:
+            self._check_same_run(key=chain_keys[0].tolist(), iteration=int(iteration))
 
         def resumed(first: int) -> Group:
-            numbers = self._layout.chain_numbers(first, self._num_chains)
+            numbers = self._layout.chain_numbers(first, self._own.stop)
             own = jax.tree.map(lambda leaf: leaf[numbers], (chain_keys, state))
-            return Group(first, *with_keys(jax.device_put(own), like))
+            return Group(first, *with_keys(self._layout.put(own, 0), like))
 
-        firsts = list(range(0, self._num_chains, self._layout.group))
-        self.position, self._entered = Position(iteration, self._map(resumed, firsts)), None
+        self.position, self._entered = Position(iteration, self._map(resumed, self._firsts)), None
+        self._is_prepared = prepared
 
     def warm_up(self, sweeps: int) -> Iterator[int]:
         """Make `sweeps` sweeps that tune. Yields the length of each round."""
         phase, kernels = self._chain.warmup, self._kernels.warmup
+        check_same(self.team, warmup_sweeps=int(sweeps))
         if phase is not None and kernels is not None:
             run = PhaseRun(phase, self._chain.keep, kernels, 0, {}, self._stopped)
             yield from self._rounds(phase, run, sweeps)
@@ -84,31 +117,71 @@ class Runner:
 
         The sweeps for draw 0 begin at iteration `origin`: by default, where the chains stand.
         """
-        chain, kernels = self._chain, self._kernels.sampling
+        chain, kernels, shared = self._chain, self._kernels.sampling, None
         origin = self.position.iteration if origin is None else origin
+        check_same(self.team, sampling_sweeps=int(sweeps))
+        if self.team.size > 1 and draws:
+            shared = SharedDraws(self.team, self._shares, chain.keep.code.outputs, draws)
+            draws = shared.outboxes
         run = PhaseRun(chain.sampling, chain.keep, kernels, origin, draws, self._stopped)
         self.not_finite = run.not_finite
-        yield from self._rounds(chain.sampling, run, sweeps)
+        yield from self._rounds(chain.sampling, run, sweeps, shared)
 
     def stacked(self, part: Callable[[Group], Any]) -> Any:
         """A part of every group, as NumPy arrays with one leading axis for the chains."""
-        join: Any = np.stack if self._layout.group == 1 else np.concatenate
+        join: Any = np.concatenate if self._layout.axes else np.stack
         parts = [without_keys(part(group)) for group in self.position.groups]
-        return jax.tree.map(lambda *leaves: join(leaves)[: self._num_chains], *parts)
+        parts = jax.device_get(parts) if self._layout.mesh else parts
+        own = jax.tree.map(lambda *leaves: join(leaves)[: len(self._own)], *parts)
+        if self.team.size == 1:
+            return own
+        leaves, tree = jax.tree.flatten(own)
+        everyone = (message.arrays for message in self.team.exchange("the states", None, leaves))
+        return jax.tree.unflatten(tree, map(np.concatenate, zip(*everyone, strict=True)))
 
-    def _rounds(self, phase: Phase, run: PhaseRun, sweeps: int) -> Iterator[int]:
+    def _check_same_run(self, **more: Any) -> None:
+        kept = {name: str(node.aval) for name, node in self._chain.keep.code.outputs.items()}
+        thinning = int(self._kernels.sampling.loop.thinning)
+        check_same(
+            self.team, num_chains=int(self._num_chains), thinning=thinning, kept_sites=kept, **more
+        )
+        check_same_data(self.team, self._chain)
+
+    def _rounds(
+        self, phase: Phase, run: PhaseRun, sweeps: int, shared: SharedDraws | None = None
+    ) -> Iterator[int]:
         origin, groups = self.position
         if self._entered is not phase:
-            self.position, self._entered = Position(origin, self._map(run.enter, groups)), phase
+            entered = self._map(run.enter, groups)
+            if self._is_prepared:
+                pairs = zip(entered, groups, strict=True)
+                entered = [new._replace(state=old.state) for new, old in pairs]
+            self.position, self._entered = Position(origin, entered), phase
+            self._is_prepared = False
         target = _ROUND_SECONDS + _SECONDS_PER_GROUP * len(groups) / self.workers
-        length, end, block = 1, origin + sweeps, run.loop.stages.block
+        end, block = origin + sweeps, run.loop.stages.block
         while (low := self.position.iteration) < end:
+            length = min(self.pace, shared.max_rows * run.loop.thinning) if shared else self.pace
             # A block of noise that is cut by the end of a round must be made twice.
             high = min(low + length - ((low + length) % block if length >= block else 0), end)
-            began, advance = time.perf_counter(), partial(run.advance, low, high)
-            self.position = Position(high, self._map(advance, self.position.groups))
-            length = max(1, int((high - low) * target / (time.perf_counter() - began)))
+            high = self._agreed_end(high)
+            if shared:
+                shared.open(range(run.draws_by(low), run.draws_by(high)))
+            began = time.perf_counter()
+            groups = self._map(partial(run.advance, low, high), self.position.groups)
+            self.pace = max(1, int((high - low) * target / (time.perf_counter() - began)))
+            if shared:
+                shared.deliver(run.not_finite)
+            self.position = Position(high, groups)
             yield high - low
+
+    def _agreed_end(self, high: int) -> int:
+        """The earliest end that any process's clock proposes for the next round."""
+        messages = self.team.exchange("the next round", [int(high), self.team.interrupted])
+        if any(message.note[1] for message in messages):
+            self.team.interrupted = False
+            raise KeyboardInterrupt
+        return min(message.note[0] for message in messages)
 
     def _map(self, task: Callable[[Any], Group], items: list[Any]) -> list[Group]:
         """`task` on every item, shared among the workers. The first item's error is raised."""
@@ -118,7 +191,8 @@ class Runner:
             waiting.put(index)
 
         def work() -> None:
-            with jax.enable_x64(self._is_wide):  # The setting belongs to a thread.
+            # These settings belong to a thread.
+            with jax.enable_x64(self._is_wide), jax.default_device(self._device):
                 while not self._stopped.is_set():
                     try:
                         index = waiting.get_nowait()

@@ -1,4 +1,4 @@
-"""What surrounds a run on the host: its float width, its threads and its progress bar."""
+"""What surrounds a run on the host: its float width, devices, threads and progress bar."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 
 from gibbs_jax.driver.kernels import kernels_for
 from gibbs_jax.driver.layout import available_cores
+from gibbs_jax.driver.processes import in_step
 from gibbs_jax.driver.runner import Runner
-from gibbs_jax.engine.compiling import default_platform
+from gibbs_jax.engine.devices import checked_devices, default_devices
 from gibbs_jax.engine.tracing import Chain
 
 
@@ -32,11 +33,20 @@ def runner_for(
     _keep_scratch_memory()
     cores = available_cores()
     with ExitStack() as stack:
+        team, local = stack.enter_context(in_step(devices)), default_devices()
+        if devices is not None:
+            own = tuple(
+                d for d in checked_devices(devices) if d.process_index == jax.process_index()
+            )
+            if own[0] != local[0]:
+                stack.enter_context(jax.default_device(own[0]))
+            local = own
+        share = team.shares(num_chains)[team.rank]
         pool = ThreadPoolExecutor(cores, thread_name_prefix="gibbs-jax")
         stack.callback(pool.shutdown, wait=False)  # Ctrl-C does not wait for a slow sweep.
-        kernels = kernels_for(chain, num_chains, thinning, default_platform(), cores, pool)
-        runner = Runner(chain, kernels, num_chains, pool, cores)
-        if kernels.uses_lapack and runner.workers > 1:
+        kernels = kernels_for(chain, len(share), thinning, local, cores, pool)
+        runner = Runner(chain, kernels, num_chains, pool, cores, team)
+        if kernels.uses_lapack and (runner.workers > 1 or kernels.layout.mesh):
             stack.enter_context(_blas_threads().limit(limits=1, user_api="blas"))
         yield runner
 

@@ -1,6 +1,6 @@
 """`run`: chains of sweeps as one pure function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from gibbs_jax.engine.accelerator import on_platform
+from gibbs_jax.engine.devices import (
+    checked_devices,
+    default_devices,
+    mesh_of,
+    platform_of,
+    sharded,
+)
 from gibbs_jax.engine.sampler import as_function_of_key
 from gibbs_jax.engine.staging import Stages
 from gibbs_jax.engine.step import Key, State, Step, tuning, without_bookkeeping
@@ -37,6 +46,7 @@ def run(
     warmup: Step | None = None,
     keep: Callable[[State], Any] | None = None,
     start: int | jax.Array = 0,
+    devices: Sequence[jax.Device] | None = None,
 ) -> tuple[Any, State]:
     """Run chains of `sweep`. Pure: it works under `jit`, `vmap` and `shard_map`, in any dtype.
 
@@ -52,6 +62,7 @@ def run(
         warmup: The step to use while warming up; by default, `sweep` with its tuning on.
         keep: A function of the state to store; by default, the state without its bookkeeping.
         start: The number of sweeps that the chains have made already.
+        devices: Devices to share the chains among, perhaps of several processes.
 
     Returns:
         The draws, with leading axes (chain, draw), and the last states, with a leading chain axis.
@@ -69,6 +80,8 @@ def run(
         raise ValueError(f"start counts the sweeps made already, so it cannot be {earlier}.")
     check_length(earlier + int(num_warmup) + int(num_samples) * int(thinning))
     key = checked_key(key)
+    mesh = None if devices is None else mesh_of(checked_devices(devices))
+    platform = platform_of(default_devices() if mesh is None else list(mesh.devices))
 
     is_later = isinstance(start, jax.core.Tracer) or earlier > 0
     continues = is_later and _has_chain_axis(init, num_chains)
@@ -79,7 +92,7 @@ def run(
     chain = Tracer().chain(*parts)
     if axes := varying_axes((key, chain, start)):
         chain = Tracer(axes).chain(*parts)
-    return _run(key, chain, start, num_samples, num_warmup, num_chains, thinning)
+    return _run(key, chain, start, num_samples, num_warmup, num_chains, thinning, platform, mesh)
 
 
 def _own_state(states: State, chain: jax.Array) -> State:
@@ -91,7 +104,7 @@ def _has_chain_axis(init: Any, num_chains: int) -> bool:
     return bool(leaves) and all(np.shape(leaf)[:1] == (num_chains,) for leaf in leaves)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@partial(jax.jit, static_argnums=(3, 4, 5, 6, 7, 8))
 def _run(
     key: Key,
     chain: Chain,
@@ -100,37 +113,49 @@ def _run(
     num_warmup: int,
     num_chains: int,
     thinning: int,
+    platform: str,
+    mesh: Mesh | None,
 ) -> tuple[Any, State]:
-    def one_chain(number: jax.Array) -> tuple[Any, State]:
+    def one_chain(key: Key, chain: Chain, start: jax.Array, number: jax.Array) -> tuple[Any, State]:
         chain_key, seed = chain.seed(key, number)
-        state = chain.init(seed)
+        state = on_platform(platform, chain.init)(seed)
         first = jnp.asarray(start, np.int32)
         if chain.warmup is not None:
-            state, advance = _enter(chain.warmup, chain_key, state)
+            state, advance = _enter(platform, chain.warmup, chain_key, state)
             state = advance(state, first, num_warmup)
-        state, advance = _enter(chain.sampling, chain_key, state)
+        state, advance = _enter(platform, chain.sampling, chain_key, state)
 
         def draw(carry: tuple[jax.Array, State], _: None) -> tuple[Any, Any]:
             iteration, state = carry
             state = advance(state, iteration, thinning)
-            return (iteration + thinning, state), chain.keep(state)
+            return (iteration + thinning, state), on_platform(platform, chain.keep)(state)
 
         (_, last), draws = lax.scan(draw, (first + num_warmup, state), length=num_samples)
         return draws, last
 
-    return jax.vmap(one_chain)(jnp.arange(num_chains, dtype=np.int32))
+    axes = (None, None, None, 0)
+    chains = jax.vmap(one_chain, axes)
+    if mesh is None:
+        return chains(key, chain, start, jnp.arange(num_chains, dtype=np.int32))
+    # The last chain is repeated until every device has the same number.
+    padded = jnp.arange(num_chains + -num_chains % mesh.size, dtype=np.int32)
+    results = sharded(chains, mesh, axes, 0)(key, chain, start, jnp.minimum(padded, num_chains - 1))
+    return jax.tree.map(lambda leaf: leaf[:num_chains], results)
 
 
-def _enter(phase: Phase, chain_key: Key, state: State) -> tuple[State, Callable[..., State]]:
+def _enter(
+    platform: str, phase: Phase, chain_key: Key, state: State
+) -> tuple[State, Callable[..., State]]:
     """The prepared state, and a function that makes `count` sweeps from iteration `first`."""
     # Noise stays in the loop: an outer vmap, unseen from here, would multiply a block's memory.
     stages, data = Stages(phase.step.code), phase.step.data
-    state = phase.prepare(state)
-    invariants = stages.invariants(data, state)
+    state = on_platform(platform, phase.prepare)(state)
+    invariants = on_platform(platform, stages.invariants)(data, state)
+    update = on_platform(platform, stages.update)
 
     def sweep(carry: tuple[jax.Array, State], _: None = None) -> tuple[Any, None]:
         iteration, state = carry
-        state = stages.update(data, invariants, fold_in(chain_key, iteration), state)
+        state = update(data, invariants, fold_in(chain_key, iteration), state)
         return (iteration + 1, state), None
 
     def advance(state: State, first: jax.Array, count: int) -> State:

@@ -1,6 +1,7 @@
 """Computing the data-only parts of a graph in NumPy, which needs no compilation.
 
-Outside loops, floats are carried in float64 between operations whatever their declared type.
+Outside loops, floats are carried in float64 between operations whatever their declared type, and
+so are the results that are kept for later work on the data.
 """
 
 from __future__ import annotations
@@ -17,8 +18,11 @@ from gibbs_jax.engine.interpreter import declared, held, operation
 from gibbs_jax.engine.state import is_key
 
 
-def fold(outputs: Any, env: Mapping[Node, Any] | None = None) -> Any:
-    """The NumPy values of a pytree of nodes, given NumPy values for their variables."""
+def fold(outputs: Any, env: Mapping[Node, Any] | None = None, keep_wide: bool = False) -> Any:
+    """The NumPy values of a pytree of nodes, given NumPy values for their variables.
+
+    With `keep_wide`, float32 results are returned as they were computed, in float64.
+    """
     values = {node: held(node, x) if is_key(x) else x for node, x in (env or {}).items()}
     wanted = set(jax.tree.leaves(outputs))
     order = ancestors(outputs, stop=values, is_leaf=has_value)
@@ -27,7 +31,7 @@ def fold(outputs: Any, env: Mapping[Node, Any] | None = None) -> Any:
     with np.errstate(all="ignore"):
         for node in todo:
             if node.value is not None:
-                values[node] = held(node, node.value)
+                values[node] = held(node, node.value) if node.unrounded is None else node.unrounded
                 continue
             values[node] = apply(node, [values[source] for source in node.inputs])
             uses.subtract(node.inputs)
@@ -38,7 +42,8 @@ def fold(outputs: Any, env: Mapping[Node, Any] | None = None) -> Any:
     for node, value in found.items():
         if node.known and not node.literal and node.value is None and not is_expansion(node):
             node.value = value
-    return jax.tree.map(found.__getitem__, outputs)
+            node.unrounded = values[node] if node.dtype == np.float32 else None
+    return jax.tree.map((values if keep_wide else found).__getitem__, outputs)
 
 
 def is_expansion(node: Node) -> bool:

@@ -28,6 +28,7 @@ _CALLS = frozenset(
 )
 # Long straight-line functions of `gibbs_jax.random`. Nothing is learnt from their insides.
 _SEALED = frozenset({"threefry", "upper_quantile"})
+CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _jaxpr_keys: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
@@ -46,6 +47,7 @@ class Node:
         self.primitive: Any = None
         self.signature: Hashable = op  # The operation and its parameters, without the inputs.
         self.value: Any = None  # A constant's array, or a result that folding has kept.
+        self.unrounded: Any = None  # That result in float64, where its type is float32.
         self.variables: frozenset[Node] = frozenset()
         for node in inputs:
             if not node.variables <= self.variables:
@@ -88,6 +90,9 @@ class Node:
         return call(jnp.negative, self)
 
 
+Rule = Callable[[Node, Sequence[Any]], Any]
+
+
 def variable(like: Any, name: str = "") -> Node:
     """A new free input with the shape and dtype of a node, an array or a `ShapeDtypeStruct`."""
     aval = like.aval if isinstance(like, Node) else like
@@ -102,6 +107,10 @@ def constant(value: Any) -> Node:
     node = Node("constant", jax.typeof(value))
     node.value, node.literal = value, False
     node.known = not isinstance(value, jax.core.Tracer) and isinstance(node.dtype, np.dtype)
+    if type(value).__name__ == "TypedNdArray" and not node.aval.weak_type:
+        # While JAX's wrapper of a NumPy array lives, traces of either float width reuse it, so a
+        # float64 run would get data that were rounded to float32.
+        node.value = np.asarray(value)
     return node
 
 
@@ -152,9 +161,12 @@ def _traced_once(function: Callable[..., Any], _x64: bool, *signature: tuple[Any
     return jax.make_jaxpr(on_arrays)(*(aval for aval, text in signature if not text))
 
 
-def evaluate(outputs: Any, env: Mapping[Node, Any]) -> Any:
-    """Compute a pytree of nodes with JAX. `env` gives the variables, and may override any node."""
-    values = dict(env)
+def evaluate(outputs: Any, env: Mapping[Node, Any], rule: Rule | None = None) -> Any:
+    """Compute a pytree of nodes with JAX. `env` gives the variables, and may override any node.
+
+    `rule` runs each operation in place of `bind`.
+    """
+    values, run = dict(env), rule or bind
     for node in ancestors(outputs, stop=env, is_leaf=has_value):
         if node in values:
             continue
@@ -165,19 +177,19 @@ def evaluate(outputs: Any, env: Mapping[Node, Any]) -> Any:
         elif node.op == "variable":
             raise KeyError(f"No value was given for {node}.")
         else:
-            values[node] = bind(node, [values[source] for source in node.inputs])
+            values[node] = run(node, [values[source] for source in node.inputs])
     return jax.tree.map(values.__getitem__, outputs)
 
 
-def bind(node: Node, arrays: Sequence[Any]) -> Any:
-    """Run a node's own operation on arrays."""
+def bind(node: Node, arrays: Sequence[Any], **changed: Any) -> Any:
+    """Run a node's own operation on arrays, perhaps with some of its parameters changed."""
     if node.op == "item":
         return arrays[0][node.params["index"]]
     if node.op == "lgamma":
         return lgamma(*arrays)
     if node.primitive is None:
         return node.params["function"](*arrays)
-    return node.primitive.bind(*arrays, **node.primitive.get_bind_params(node.params))
+    return node.primitive.bind(*arrays, **node.primitive.get_bind_params(node.params | changed))
 
 
 def has_value(node: Node) -> bool:
@@ -304,6 +316,11 @@ def contains(node: Node, ops: Container[str]) -> bool:
         return any(e.primitive.name in ops or within(e.params) for b in bodies for e in b.eqns)
 
     return node.op in ops or within(node.params)
+
+
+def has_body(node: Node) -> bool:
+    """Whether a node's operation holds code of its own, which is traced for its types."""
+    return any(True for _ in core.jaxprs_in_params(node.params)) or "jaxprs" in node.params
 
 
 def largest_inner_size(node: Node) -> int:

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from gibbs_jax.engine import graph
+from gibbs_jax.engine.accelerator import on_platform
 from gibbs_jax.engine.compiling import Recent, default_platform, options
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.numpy_rules import RULES, key_words, packed_key
@@ -185,10 +186,9 @@ def _compiled(node: Node, arrays: Sequence[Any]) -> list[Any]:
     inputs = [declared(source, x) for source, x in zip(node.inputs, arrays, strict=True)]
 
     def build() -> Any:
-        lowered = jax.jit(partial(graph.bind, node)).lower(inputs)
-        return lowered.compile(
-            options(default_platform(), graph.largest_inner_size(node) < _THREADED)
-        )
+        platform = default_platform()
+        lowered = jax.jit(on_platform(platform, partial(graph.bind, node))).lower(inputs)
+        return lowered.compile(options(platform, graph.largest_inner_size(node) < _THREADED))
 
     types = tuple((source.shape, source.dtype) for source in node.inputs)
     setting = jax.config.jax_default_device, jax.config.jax_enable_x64

@@ -12,7 +12,7 @@ import jax
 
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
-from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.graph import CALLBACKS, Node
 from gibbs_jax.engine.program import Code
 from gibbs_jax.engine.state import is_key, nbytes
 from gibbs_jax.engine.step import Key, State
@@ -23,7 +23,6 @@ _WORTHWHILE_BLOCK = 16
 # Matrix products and scans gain from a block of this size even when it overflows the cache.
 MIN_BLOCK, _MAX_OVERFLOW = 8, 64
 
-CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
 _VIEWS = frozenset({"broadcast_in_dim", "iota", "reshape", "squeeze"})
 _CHEAP = _VIEWS | {
     *("add", "sub", "mul", "neg", "max", "min", "convert_element_type", "select_n", "slice"),

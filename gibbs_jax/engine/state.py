@@ -83,6 +83,13 @@ def in_default_float(tree: Any) -> Any:
     real = jnp.result_type(float)
 
     def cast(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray | np.integer) and leaf.dtype.kind in "iu":
+            held = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+            if held.dtype != leaf.dtype and (wrapped := held != leaf).any():
+                raise ValueError(
+                    f"The integer {np.asarray(leaf)[wrapped][0]:,} does not fit in the 32 bits "
+                    "that go with float32. Leave `dtype` at float64."
+                )
         if not is_float(leaf) or leaf.dtype == real:
             return leaf
         return leaf.astype(real) if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, real)

@@ -1,0 +1,183 @@
+"""Refusing a float32 run whose rounding matters, by repeating a little of it in float64.
+
+There are two trials. One makes the same sweeps with the same random numbers in both widths, which
+shows what the arithmetic loses. The other weighs those sweeps' draws under the model's data as
+given and as rounded, which shows what was lost before any arithmetic.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from gibbs_jax.driver.runner import Runner
+from gibbs_jax.engine import Sampler
+from gibbs_jax.engine.accelerator import on_platform
+from gibbs_jax.engine.compiling import Recent, options
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.program import Program
+from gibbs_jax.engine.state import is_float, named_leaves, with_keys
+from gibbs_jax.engine.step import Key, State, is_bookkeeping
+from gibbs_jax.engine.tracing import MAX_ITERATIONS, Chain, Phase
+from gibbs_jax.engine.widening import in_float64
+from gibbs_jax.random import fold_in
+
+SWEEPS = 64
+# Errors are measured in an element's mean move, which is 1.13 sd for independent normal draws.
+MAX_USUAL_ERROR = 0.02
+MAX_MEAN_ERROR = 0.15  # About the share of accept-reject decisions that rounding may reverse.
+MAX_LOG_DENSITY_ERROR = 0.05  # Its sd over draws. A shift of that many sds in a mean gives this.
+_MAX_ELEMENTS = 2**14  # compared in one site
+_POINTS = 8  # at which the log density is compared
+_compiled = Recent(16)
+_REMEDY = (
+    "Leave `dtype` at float64, or centre and scale the data, so that every parameter is within "
+    "about 10,000 posterior standard deviations of zero."
+)
+
+
+class PrecisionError(ValueError):
+    """float32 cannot give this posterior."""
+
+
+def check_rounding(
+    sampler: Sampler | None, chain: Chain, runner: Runner, chains: Sequence[int] = (0,)
+) -> None:
+    """Raise `PrecisionError` if float32 is too narrow where the numbered `chains` now stand.
+
+    The chains are not moved. Without `sampler`, the data are not tried.
+    """
+    if jax.config.jax_enable_x64:
+        return
+    stacked = runner.stacked(lambda group: (group.key, group.state))
+    narrow, wide = _sweeps(chain.sampling, runner.platform)
+    data = jax.device_put(chain.sampling)
+    for number in chains:
+        own = jax.tree.map(lambda leaf, number=number: leaf[number], stacked)
+        key, state = with_keys(jax.device_put(own), chain.sampling.step.code.inputs)
+        path, exact, points = [_sites(state)], [], []
+        for sweep in range(SWEEPS):
+            iteration = np.int32(MAX_ITERATIONS + sweep)  # No chain gets so far.
+            with jax.enable_x64(True):
+                exact.append(_sites(wide(data, key, iteration, state)))
+            state = narrow(data, key, iteration, state)
+            path.append(_sites(state))
+            points += [state] if (sweep + 1) % (SWEEPS // _POINTS) == 0 else []
+        if hasattr(sampler, "reading"):
+            _compare_data(sampler, points)
+        for name in path[0]:
+            columns = (np.stack([sites[name] for sites in run]) for run in (path, exact))
+            _compare_sweeps(name, number, *columns)
+
+
+def _sweeps(phase: Phase, platform: str) -> tuple[Callable[..., State], Callable[..., State]]:
+    """One sweep from any state, compiled in each width."""
+    key, state = jax.tree.map(_example, phase.step.code.inputs)
+    examples = phase, key, jax.ShapeDtypeStruct((), np.int32), state
+
+    def narrow(phase: Phase, key: Key, iteration: jax.Array, state: State) -> State:
+        return phase.step(fold_in(key, iteration), phase.prepare(state))
+
+    def wide(phase: Phase, key: Key, iteration: jax.Array, state: State) -> State:
+        return in_float64(phase.step, fold_in(key, iteration), in_float64(phase.prepare, state))
+
+    def build() -> tuple[Any, Any]:
+        chosen = options(platform, one_thread=True)
+        first = jax.jit(on_platform(platform, narrow)).lower(*examples).compile(chosen)
+        with jax.enable_x64(True):
+            return first, jax.jit(wide).lower(*examples).compile(chosen)
+
+    setting = platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable
+    return _compiled.get((jax.tree.structure(phase), setting), build)
+
+
+def _example(node: Node) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(node.shape, node.dtype)
+
+
+def _sites(state: State) -> dict[str, np.ndarray]:
+    """The sites of a state, flat, with evenly spaced elements standing for a large one."""
+    found = {}
+    for name, leaf in named_leaves(state).items():
+        if not is_bookkeeping(name) and (is_float(leaf) or np.issubdtype(leaf.dtype, np.integer)):
+            flat = np.ravel(jax.device_get(leaf))
+            found[name] = flat[:: flat.size // _MAX_ELEMENTS + 1].astype(np.float64)
+    return found
+
+
+def _compare_sweeps(name: str, number: int, path: np.ndarray, exact: np.ndarray) -> None:
+    """`path` is a float32 chain, and `exact` is where float64 goes from each of its points."""
+    before, after = path[:-1], path[1:]
+    with np.errstate(all="ignore"):
+        # Beyond float32's range, a derived sweep goes by the logs that it keeps.
+        size = np.finfo(np.float32)
+        agree = (after == exact) | (np.isinf(after) & (np.abs(exact) > size.max))
+        agree |= np.isnan(after) & np.isnan(exact)
+        moves = np.nan_to_num(np.abs(exact - before), nan=0, posinf=0).mean(axis=0)
+        errors = np.where(agree, 0, np.fmin(np.abs(after - exact) / moves, 1))
+    usual, mean = np.median(errors, axis=0), errors.mean(axis=0)
+    if not errors.size or (usual.max() <= MAX_USUAL_ERROR and mean.max() <= MAX_MEAN_ERROR):
+        return
+    worst = np.argmax(usual / MAX_USUAL_ERROR + mean / MAX_MEAN_ERROR)
+    if usual[worst] > MAX_USUAL_ERROR:
+        finding = (
+            f"near {np.median(before[:, worst]):.6g}, a sweep moves it by {moves[worst]:.2g}, "
+            f"and rounding changes that by {usual[worst]:.0%} or more"
+        )
+    else:
+        finding = f"rounding changes the outcome of {np.mean(errors[:, worst] > 0.1):.0%} of sweeps"
+    raise PrecisionError(
+        f"Site {name!r} (chain {number}) cannot be sampled in float32: {finding}.\n{_REMEDY} "
+        "A log density that sums over very many rows needs float64 too."
+    )
+
+
+def _compare_data(sampler: Any, states: list[State]) -> None:
+    """The model's log density must vary among the states as it does with the data unrounded."""
+    from gibbs_jax.derive.reading.arguments import snapshot
+    from gibbs_jax.derive.reading.reader import read_model
+
+    rounded = sampler.reading
+    names = tuple(site.name for site in rounded.sites)
+    with jax.enable_x64(True):
+        # Of an array that it has seen in 32 bits, JAX may use that copy.
+        given = read_model(sampler.model, snapshot(sampler.data), names)
+    select = sampler.select(names)
+    values = Program.trace(select, states[0]) if not isinstance(select, Program) else select
+    points = [jax.device_get(_called(values, state)) for state in states]
+    narrow = [*map(partial(_log_densities, rounded), points)]
+    with jax.enable_x64(True):
+        wide = [*map(partial(_log_densities, given), points)]
+    for name in wide[0]:
+        pairs = [(a.get(name, 0.0), b[name]) for a, b in zip(narrow, wide, strict=True)]
+        # A site that has underflowed makes both infinite, and says nothing about the data.
+        gaps = [a - b for a, b in pairs if np.isfinite(a) or np.isfinite(b)]
+        with np.errstate(invalid="ignore"):
+            error = np.std(gaps) if gaps else 0.0
+        if not error <= MAX_LOG_DENSITY_ERROR:
+            raise PrecisionError(
+                f"Site {name!r}: its data do not fit in 32 bits, which hold 7 digits of a real "
+                "number and integers up to 2,147,483,647. Rounding them changes the log density "
+                f"from draw to draw by {error:.2g}.\n{_REMEDY}"
+            )
+
+
+@jax.jit
+def _called(program: Program, state: State) -> Any:
+    return program(state)
+
+
+def _log_densities(model: Any, point: dict[str, np.ndarray]) -> dict[str, float]:
+    """Each statement's part of the log density, worked out in float64 whatever its type."""
+    env = {
+        site.variable: np.asarray(point[site.name], site.variable.dtype).reshape(site.shape)
+        for site in model.sites
+    }
+    totals: dict[str, float] = {}
+    logs = fold([term.log for term in model.terms], env, keep_wide=True)
+    for term, log in zip(model.terms, logs, strict=True):
+        totals[term.place.name] = totals.get(term.place.name, 0.0) + float(np.sum(log, dtype=float))
+    return totals
