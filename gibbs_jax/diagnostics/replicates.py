@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 MAX_SITES = 9
 MAX_CURVES = 40
-MAX_BARS = 40
+MIN_BARS, MAX_BARS = 12, 40
 MAX_GROUPS, MIN_GROUP = 10, 15
 MIN_SMOOTHED = 20  # observations, below which each is shown by itself
 MAX_LETTERS = 40
@@ -26,6 +26,7 @@ class Replicated(NamedTuple):
     simulated: np.ndarray  # (data set, observation)
     is_discrete: bool
     total: int  # The number of observations, of which these may be a sample.
+    ignores_censoring: bool = False
 
 
 def plot_replicates(sites: Mapping[str, Replicated], total: int) -> "Figure":
@@ -50,6 +51,8 @@ def plot_replicates(sites: Mapping[str, Replicated], total: int) -> "Figure":
             _densities(axes, observed, simulated)
         if len(observed) < site.total:
             title += f" ({len(observed):,} of {site.total:,})"
+        if site.ignores_censoring:
+            title += ", simulated without censoring"
         axes.set_title(title, parse_math=False)
         bottom, top = axes.get_ylim()
         axes.set_ylim(bottom, top + 0.12 * (top - bottom))  # Room for the legend.
@@ -81,7 +84,7 @@ def _frequencies(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> N
     """How often each value occurs. The outer bins hold all that lies beyond them."""
     ends = [*bulk(observed), *np.quantile(simulated[:MAX_CURVES], [0.002, 0.998])]
     low, high = np.floor(min(ends)), np.ceil(max(ends))
-    width = np.ceil((high - low + 1) / MAX_BARS)
+    width = np.ceil((high - low + 1) / np.clip(len(observed) // 3, MIN_BARS, MAX_BARS))
     bars = int((high - low) // width) + 1
     rows = np.vstack([observed, simulated])
     bins = np.clip((rows - low) // width, 0, bars - 1).astype(int)

@@ -75,8 +75,9 @@ class Chains:
 
         def sweep(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
             extra, memory = carry
-            one = partial(self._sweep, warming | (extra > 0), extra)
-            return extra - 1, _mapped(one, shape)(state.rng_key, state.i + 1, memory)
+            one = partial(self._sweep, warming | (extra > 0))
+            number = jnp.where(extra > 0, -extra, state.i + 1)
+            return extra - 1, _mapped(one, shape)(state.rng_key, number, memory)
 
         first = jnp.where(foreign, num_warmup, 0), memory
         _, new = lax.while_loop(lambda carry: carry[0] >= 0, sweep, first)
@@ -120,10 +121,8 @@ class Chains:
             state = self.sampler.with_values(state, given)
         return prepare(self.sweep, state), self._values(state), given
 
-    def _sweep(
-        self, tunes: jax.Array, extra: jax.Array, key: jax.Array, number: jax.Array, state: State
-    ) -> State:
-        key = random.fold_in(random.fold_in(as_threefry(key), number), extra)
+    def _sweep(self, tunes: jax.Array, key: jax.Array, number: jax.Array, state: State) -> State:
+        key = random.fold_in(as_threefry(key), number)
         return _either(tunes, looped(self.sampler.warmup), looped(self.sweep), key, state)
 
     def _values(self, state: State) -> Latent:

@@ -77,6 +77,7 @@ def plot_predictive(fit: Fit, sites: Sites = None) -> Figure:
             replicates[name].astype(float),
             is_discrete=site.statement.kind == "integer" or replicates[name].dtype.kind != "f",
             total=int(site.counted.sum()),
+            ignores_censoring=site.statement.family.endswith("CensoredDistribution"),
         )
         for name, site in shown.items()
     }

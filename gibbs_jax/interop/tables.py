@@ -111,7 +111,7 @@ def _iterations(fit: Fit, draws: int) -> np.ndarray:
     return fit.num_warmup + fit.thinning * np.arange(1, draws + 1)
 
 
-def _coda_lines(values: np.ndarray, iterations: np.ndarray) -> Iterator[bytes]:
+def _coda_lines(values: np.ndarray, iterations: np.ndarray) -> Iterator[bytearray]:
     """Lines of an iteration and a value, one element after another, for one chain of a site."""
     dtype, step = _wide_type(values), max(1, BLOCK_VALUES // len(values))
     for first in range(0, values.shape[1], step):
@@ -119,9 +119,15 @@ def _coda_lines(values: np.ndarray, iterations: np.ndarray) -> Iterator[bytes]:
         pairs = np.empty((*block.shape, 2), dtype)
         pairs[..., 0], pairs[..., 1] = iterations, block
         for start in range(0, block.size, BLOCK_VALUES):
-            text = _text(pairs.reshape(-1, 2)[start : start + BLOCK_VALUES])
-            yield text.replace(b"],[", b"\n").replace(b".0," if dtype is float else b",", b" ")
-            yield b"\n"
+            # Changing bytes in place is faster than `bytes.replace`.
+            text = bytearray(_text(pairs.reshape(1, -1)[:, 2 * start : 2 * (start + BLOCK_VALUES)]))
+            text += b","
+            codes = np.frombuffer(text, np.uint8)
+            gaps, ends = np.flatnonzero(codes == ord(",")).reshape(-1, 2).T
+            codes[gaps], codes[ends] = ord(" "), ord("\n")
+            if dtype is float:  # The iterations end in ".0".
+                codes[gaps - 1] = codes[gaps - 2] = ord(" ")
+            yield text
 
 
 def _wide_type(values: np.ndarray) -> type:

@@ -5,12 +5,13 @@ import pytest
 from scipy import stats
 
 from gibbs_jax.diagnostics import plot, plot_path
+from gibbs_jax.labels import Labels
 
 RNG = np.random.default_rng(0)
 DRAWS = {"a": RNG.normal(size=(2, 5000)), "b": RNG.gamma(3, size=(2, 5000))}
 
 
-@pytest.mark.parametrize("kind", ["trace", "autocorrelation", "rank", "pair"])
+@pytest.mark.parametrize("kind", ["trace", "autocorrelation", "rank", "pair", "forest"])
 def test_awkward_draws_are_drawn_and_names_stay_text(kind):
     draws = {"$\\bad{$": np.full((20, 30), 0.5), "z": RNG.random((20, 30)) < 0.5}
     picture = BytesIO()
@@ -47,3 +48,28 @@ def test_the_path_moves_along_the_first_named_axis_first():
 def test_unknown_requests_list_the_choices(options, message):
     with pytest.raises(ValueError, match=message):
         plot(DRAWS, **options)
+
+
+def test_a_forest_shows_quantiles_and_sorts_a_large_site_from_end_to_end():
+    big = RNG.normal(size=(2, 20, 10_000)) + 10 * RNG.permutation(10_000)
+    small, large = plot({"b": DRAWS["b"][:, :20], "big": big}, "forest").axes
+    wide, narrow = (lines.get_segments()[0][:, 0] for lines in small.collections)
+    expected = np.quantile(DRAWS["b"][:, :20], [0.025, 0.975, 0.25, 0.75])
+    np.testing.assert_allclose([*wide, *narrow], expected)
+    medians, ticks = np.median(big, axis=(0, 1)), large.get_yticklabels()
+    assert ticks[0].get_text() == f"big[{medians.argmax()}]"
+    assert ticks[-1].get_text() == f"big[{medians.argmin()}]"
+    np.testing.assert_allclose(large.lines[0].get_xdata()[[0, -1]], [max(medians), min(medians)])
+    assert "of 10,000" in large.get_title("left")
+
+
+@pytest.mark.filterwarnings("error")  # matplotlib warns when labels leave the panels no room
+@pytest.mark.parametrize("kind", ["trace", "forest"])
+def test_long_labels_are_cut_but_stay_apart(kind):
+    labels = Labels({"x": ("term",)}, {"term": tuple(f"a\n{'b' * 300}{i}" for i in range(2))})
+    figure = plot({"x": RNG.normal(size=(2, 20, 2))}, kind, labels=labels)
+    figure.savefig(BytesIO(), dpi=30)
+    titles = [axes.get_title() for axes in figure.axes[::2]]
+    names = titles if kind == "trace" else [x.get_text() for x in figure.axes[0].get_yticklabels()]
+    assert [name[-3:] for name in names] == ["b0]", "b1]"]
+    assert all(len(name) < 50 and name.isprintable() for name in names)

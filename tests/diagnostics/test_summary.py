@@ -6,9 +6,13 @@ import pytest
 from arviz_stats.base import array_stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from scipy.signal import lfilter
+from scipy.stats import norm, rankdata
 
 from gibbs_jax.diagnostics import ess_bulk, ess_mean, ess_tail, rhat, summarize, time_series_se
+from gibbs_jax.diagnostics.mixing import normal_scores
+from gibbs_jax.diagnostics.tables import shortened
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -109,3 +113,29 @@ def test_names_stay_text_in_html(draws):
 def test_malformed_draws_are_refused(bad, message):
     with pytest.raises(ValueError, match=message):
         summarize(bad)
+
+
+@given(
+    arrays(
+        float,
+        (3, 2, 9),
+        elements=st.floats(allow_nan=False) | st.integers(0, 40).map(lambda k: 1 + k * 2.0**-52),
+    )
+)
+def test_ranks_are_exact_for_draws_that_differ_only_in_their_last_bits(series):
+    expected = norm.ppf((rankdata(series.reshape(3, -1), axis=1) - 3 / 8) / (18 + 1 / 4))
+    np.testing.assert_allclose(normal_scores(series).reshape(3, -1), expected, atol=1e-12)
+
+
+def test_threads_and_stacked_scalars_change_no_figure():
+    values = np.random.default_rng(0).normal(size=(2, 4096, 130))
+    values[0, :, 101] += 1
+    scalars = summarize({f"s{i}": values[..., i] for i in range(130)})
+    np.testing.assert_allclose(scalars.to_frame(), summarize({"x": values}).to_frame(), rtol=1e-9)
+    assert "60 of 130" in str(scalars)
+    assert "s101 " in str(scalars)
+
+
+@given(st.lists(st.text("ab\n", min_size=1).map(lambda text: f"{'x' * 30}{text}{'x' * 30}")))
+def test_shortened_names_stay_distinct(names):
+    assert len(set(shortened(names, 20))) == len(set(names))

@@ -1,0 +1,96 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from interop.fits import fit_of
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import Predictive
+from scipy import special, stats
+
+import gibbs_jax as gj
+from gibbs_jax.interop import predictive
+
+RNG = np.random.default_rng(0)
+X = np.linspace(-3, 3, 600)
+ONES = {"a": np.ones((2, 200))}
+
+
+def panel(law, y):
+    def model(y):
+        numpyro.sample("y", law(numpyro.sample("a", dist.Normal())), obs=y)
+
+    with jax.enable_x64(False):
+        (axes,) = fit_of(ONES, model, {"y": y}).plot("predictive").axes
+    return axes
+
+
+def test_continuous_data_are_set_against_simulated_densities(monkeypatch):
+    monkeypatch.setattr(predictive, "MAX_OBSERVATIONS", 500)
+    y = np.append(RNG.normal(3, 1, 600), np.nan)
+    axes = panel(lambda a: dist.Normal(a, 1), y)
+    *simulated, observed = (line.get_ydata() for line in axes.lines)
+    grid = axes.lines[0].get_xdata()
+    assert axes.get_title() == "y (500 of 600)"
+    # A kernel of width 500 ** -0.2 widens a unit normal to 1.04, and has an error of 0.03.
+    np.testing.assert_allclose(observed, stats.norm.pdf(grid, 3, 1.04), atol=4 * 0.03)
+    expected = stats.norm.pdf(grid, 1, 1.04)
+    np.testing.assert_allclose(np.mean(simulated, axis=0), expected, atol=4 * 0.03 / 40**0.5)
+
+
+def test_counts_are_set_against_simulated_frequencies():
+    y = RNG.poisson(1, 600) * (RNG.random(600) < 0.5)
+    axes = panel(lambda a: dist.Poisson(a), y)
+    (values, medians), (_, seen) = (line.get_data() for line in axes.lines)
+    np.testing.assert_array_equal(seen, np.bincount(y, minlength=len(values)))
+    error = 1.25 * (600 / 4 / 400) ** 0.5
+    np.testing.assert_allclose(medians, 600 * stats.poisson.pmf(values, 1), atol=0.5 + 4.5 * error)
+
+
+def test_binary_data_show_a_wrong_slope_that_their_mean_would_hide():
+    y = (RNG.random(600) < special.expit(-X)).astype(int)
+    medians, seen = (x.get_ydata() for x in panel(lambda a: dist.Bernoulli(logits=a * X), y).lines)
+    np.testing.assert_allclose(medians, special.expit(X).reshape(10, -1).mean(axis=1), atol=0.03)
+    assert seen[0] > 0.75 and seen[-1] < 0.25
+
+
+def test_what_cannot_be_simulated_is_refused():
+    class Tilted(dist.Normal):
+        def log_prob(self, value):
+            return super().log_prob(value) + value
+
+    with pytest.raises(ValueError, match=r"Site 'y'.*cannot be simulated"):
+        panel(lambda a: Tilted(a, 1), X)
+    with pytest.raises(ValueError, match="no observed sites"):
+        panel(lambda a: dist.Normal(a, 1), None)
+    with pytest.raises(ValueError, match="this fit has none"):
+        fit_of(ONES).plot("predictive")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::gibbs_jax.ConvergenceWarning")
+def test_draws_of_every_kind_of_site_go_into_numpyros_predictive():
+    def model(y=None):
+        spread = numpyro.sample("spread", dist.HalfNormal())
+        shift = numpyro.sample("shift", dist.Bernoulli(0.5))
+
+        def step(previous, _):
+            x = numpyro.sample("x", dist.Normal(previous, 1))
+            return x, x
+
+        _, path = scan(step, 0.0, None, length=5)
+        mean = numpyro.deterministic("mean", path + jnp.array([0.0, 0.5])[shift])
+        childless = numpyro.sample("childless", dist.Normal(path[-1], 1))
+        numpyro.deterministic("echo", childless)
+        numpyro.sample("y", dist.Normal(mean, spread), obs=y)
+
+    with jax.enable_x64(False):
+        data = {"y": np.array([1.0, np.nan, 3, 2, 4])}
+        draws = gj.sample(0, model, data, num_warmup=100, num_samples=250, progress=False).draws
+        new = Predictive(model, draws, batch_ndims=2)(jax.random.key(1))
+    assert "y_missing" in draws and set(new) == {"y", "mean", "echo"}
+    np.testing.assert_allclose(new["mean"], draws["mean"], atol=1e-5)
+    np.testing.assert_allclose(new["echo"], draws["childless"], atol=1e-5)
+    noise = (np.asarray(new["y"]) - draws["mean"]) / draws["spread"][..., None]
+    assert stats.kstest(noise.ravel(), "norm").pvalue > 1e-3
