@@ -1,5 +1,7 @@
 """The `gibbs-jax` command. Nothing heavy is imported until the options have been read."""
 
+import io
+import sys
 import warnings
 from collections.abc import Sequence
 
@@ -9,6 +11,8 @@ from gibbs_jax.cli.options import parser
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Levels may be in any alphabet.
     if options.command == "models":
         print(model_list())
         return 0

@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from gibbs_jax.cli.columns import Column, Role
+from gibbs_jax.cli.columns import MEASURED, Column, Role
 from gibbs_jax.cli.numbers import Notation, as_numbers, number
 
 # Amounts, shares, dates and times as a spreadsheet shows them. Ranges such as 18-24 are not these.
 FORMATTED = re.compile(
     r"[-+(\N{MINUS SIGN}]?[$€£¥]? ?-?\d[\d., '\N{RIGHT SINGLE QUOTATION MARK}]* ?[%$€£¥]?\)?"
     r"|\d{1,4}([-/])\w{1,3}\1\d{1,4}([ T].*)?|\d{4}-[01]\d|\d\d?:\d\d.*"
+    r"|(\d\d?\.? [^\W\d]{3,9}\.?|[^\W\d]{3,9}\.? \d\d?,) \d{4}"
 )
 WITH_UNIT = re.compile(r"[-+]?\d[\d.,]* ?([^\d.,]+)")
 ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T][\d:.]+)?)?")
+FORMULA_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 ZERO_PADDED = re.compile(r"0\d")
 
 
@@ -30,17 +32,22 @@ def as_values(column: Column, name: str, role: Role, notation: Notation, notes: 
         levels = {code: cell.strip() for code, cell in enumerate(column.cells) if cell.strip()}
         return _categorical(column, levels)
 
+    advice = f"If these are categories, pass {as_text}."
+    if role in MEASURED and any(number(x, notation) is not None for _, x in column.filled()):
+        return as_numbers(column, notation, advice)
     levels = {code: unicodedata.normalize("NFC", text) for code, text in column.filled()}
-    numbers = {code: number(text, notation) for code, text in levels.items()}
-    if role == "time" and any(map(ISO_DATE.fullmatch, levels.values())):
-        return _dates(column, levels)
-    if role != "category" and (
-        any(value is not None for value in numbers.values()) or _are_formatted([*levels.values()])
-    ):
-        advice = "Write dates as 2024-01-31. " * (role == "time")
-        return as_numbers(column, notation, f"{advice}If these are categories, pass {as_text}.")
+    if role in MEASURED and _are_formatted([*levels.values()]):
+        return (
+            _dates(column, levels, advice)
+            if role == "time"
+            else as_numbers(column, notation, advice)
+        )
 
-    _check_distinct(column, levels, lambda code: levels[code].casefold(), as_text)
+    for code, level in levels.items():
+        if FORMULA_ERROR.fullmatch(level):
+            raise ValueError(f"{column.quote(code)} is a spreadsheet's error. Correct the cell.")
+    _check_distinct(column, levels, lambda code: _likeness(levels[code]), as_text)
+    numbers = {code: number(text, notation) for code, text in levels.items()}
     # A long identifier is no number: it would lose its last digits.
     exact = {code: x for code, x in numbers.items() if x is not None and abs(x) < 2**53}
     _check_distinct(column, levels, lambda code: exact.get(code, levels[code]), as_text)
@@ -53,14 +60,16 @@ def as_values(column: Column, name: str, role: Role, notation: Notation, notes: 
     return _categorical(column, levels)
 
 
-def _dates(column: Column, levels: dict[int, str]) -> np.ndarray:
+def _dates(column: Column, levels: dict[int, str], advice: str) -> np.ndarray:
     """As dates, and not as labels, a model can see that they are in order."""
     dates = np.full(len(column.cells), "NaT", "datetime64[us]")
     for code, text in levels.items():
         try:
             dates[code] = text if ISO_DATE.fullmatch(text) else "no date"
         except ValueError:
-            raise ValueError(f"{column.quote(code)} is no date such as 2024-01-31.") from None
+            raise ValueError(
+                f"{column.quote(code)} is neither a number nor a date such as 2024-01-31. {advice}"
+            ) from None
     return dates[column.codes]
 
 
@@ -69,6 +78,12 @@ def _are_formatted(levels: list[str]) -> bool:
     units = {match and match[1] for match in map(WITH_UNIT.fullmatch, levels)}
     have_one_unit = len(units) == 1 and None not in units
     return have_one_unit or 2 * sum(1 for x in levels if FORMATTED.fullmatch(x)) >= len(levels)
+
+
+def _likeness(level: str) -> str:
+    """What is left of a name without its case, final period and characters that do not show."""
+    shown = (c for c in unicodedata.normalize("NFKC", level) if unicodedata.category(c) != "Cf")
+    return "".join(shown).casefold().rstrip(".")
 
 
 def _check_distinct(

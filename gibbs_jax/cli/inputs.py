@@ -187,7 +187,11 @@ def _row_numbers(contents: Contents, path: Path) -> np.ndarray:
 
 
 def _is_example(options: Namespace) -> bool:
-    return options.data == "example" and not Path(options.data).is_file()
+    return (
+        options.data == "example"
+        and options.model in models.READY
+        and not Path("example").is_file()
+    )
 
 
 def _example_arguments(options: Namespace) -> dict[str, Any]:
@@ -211,6 +215,8 @@ def _check_known(given: Mapping[str, Any], names: list[str]) -> None:
 
 
 def _read(options: Namespace, wanted: Callable[[list[str]], Mapping[str, Role]]) -> Contents:
+    if options.data == "example" and not data_file(options).is_file():
+        models.example_path(options.model)  # It says which models have one.
     return read_data(data_file(options), wanted, options.encoding, options.decimal)
 
 

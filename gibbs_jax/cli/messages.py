@@ -29,8 +29,10 @@ _FLAGS = {
     "`model`": "MODEL",
     "`to_csv`": "--csv",
 }
-# Quoted text is the user's own, and stays as it is.
-_PHRASE = re.compile(r"(?<![\w'\"/])(?:'[^'\n]*'|" + "|".join(map(re.escape, _FLAGS)) + ")")
+# The user's own text stays as it is: what is quoted, paths, and assignments such as df=7.
+_PHRASE = re.compile(
+    rf"(?<![\w'/=])(?:'[^'\n]*'|{'|'.join(map(re.escape, _FLAGS))})(?=[.,:;]?(?:\s|$))"
+)
 
 
 def tell(text: str) -> None:

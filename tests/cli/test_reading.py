@@ -98,6 +98,22 @@ def test_options_settle_what_is_ambiguous(read):
     assert read("y\n1.234\n".encode("utf-16"), encoding="utf-16").values["y"] == 1.234
 
 
+@pytest.mark.parametrize(
+    "cells", ["1,200.5;43,000", "1.200,5;43.000", "1\u202f200,5;43 000", "1'200.5;43'000"]
+)
+def test_thousands_marks_that_cannot_be_mistaken_are_read(read, cells):
+    assert read(column(cells.split(";")).replace(",0.5", ",1"), role="either").values[
+        "x"
+    ].tolist() == [1200.5, 43000]
+
+
+def test_times_may_be_dates_and_a_spreadsheets_error_is_no_category(read):
+    dates = read(column(["2024-01-31", "2024-02-01 06:00"]), role="time").values["x"]
+    assert np.diff(dates) == np.timedelta64(30, "h")
+    with pytest.raises(ValueError, match="row 3, column 'x': '#REF!'"):
+        read(column(["a", "#REF!"]), role="category")
+
+
 def test_json_scalars_are_python_numbers_and_matrices_keep_their_shape(read):
     values = read('{"x": 3, "y": [[1, 2.5], [3, 4]]}', "json").values
     assert type(values["x"]) is int
@@ -147,7 +163,11 @@ def test_a_category_that_is_read_as_missing_is_reported(read):
         (["12%", "3.5%"], "either", "row 2, column 'x': '12%'"),
         (["$1,200", "$30"], "either", r"'\$1,200'"),
         (["5 kg", "7.5 kg"], "either", "'5 kg'"),
-        (["1 200", "3 400"], "either", "'1 200'"),
+        (["5 Jan 2024", "6 Jan 2024"], "either", "'5 Jan 2024'"),
+        (["01/02/2024", "01/03/2024"], "time", "'01/02/2024' is neither a number nor a date"),
+        (["2024-02-28", "2024-02-30"], "time", "row 3, column 'x': '2024-02-30' is neither"),
+        (["North", "South", "North."], "either", "'North.' may be the same"),
+        (["North", "\N{ZERO WIDTH SPACE}North"], "either", "row 3.* may be the same"),
         (["2020-01-31", "2020-02-01"], "either", "'2020-01-31'"),
         (["Male", "female", "male"], "either", "row 4.*'male' may be the same .* row 2.*'Male'"),
         (["01", "2", "1"], "category", "'1' may be the same category as .*'01'"),
