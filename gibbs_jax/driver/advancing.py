@@ -20,7 +20,7 @@ from gibbs_jax.driver.programs import moving_sites, step_stats
 from gibbs_jax.driver.rounding import check_rounding
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.driver.session import progress_bar, runner_for
-from gibbs_jax.driver.starting import resume_chains, start_chains
+from gibbs_jax.driver.starting import resume_chains, start_chains, with_shared_starts
 from gibbs_jax.engine.tracing import Chain, check_length
 from gibbs_jax.fit import Fit, Seconds
 from gibbs_jax.storage.atomic import PathLike
@@ -51,6 +51,8 @@ def advance(
     if settings.checkpoint is not None:
         checkpoint = Checkpoint(settings.checkpoint, settings.checkpoint_seconds, team)
         fit = checkpoint.resumed(fit, chain)
+    if fit.superchains:
+        chain = with_shared_starts(chain, fit.num_chains // fit.superchains)
     run = _Run(fit, chain, checkpoint)
     end = fit.num_warmup + fit.num_requested * fit.thinning
     check_length(end)

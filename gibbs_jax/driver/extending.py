@@ -102,21 +102,20 @@ def _arguments(fit: Fit, model: Any, given: Mapping[str, Any]) -> dict[str, Any]
     """The stored data, less what the model binds itself: a change there must not be hidden."""
     bound = bound_arguments(model).keys() - set(_recipe(fit).overriding)
     stored = {name: x for name, x in fit.data.items() if name not in bound and name not in given}
-    for name, value in stored.items():
-        if isinstance(value, Unsaved):
-            raise MismatchError(
-                f"The file does not hold the model's argument {name!r}, as a {value.type} cannot "
-                f"be saved. Give it again: gj.load(path, model=model, data={{{name!r}: ...}})."
-            )
-    return _as_they_were(stored) | dict(given)
+    return {name: _as_it_was(value, name) for name, value in stored.items()} | dict(given)
 
 
-def _as_they_were(value: Any) -> Any:
+def _as_it_was(value: Any, argument: str) -> Any:
     """A model's code and its graph both depend on which kind of array it is handed."""
     if type(value) is dict:
-        return {name: _as_they_were(item) for name, item in value.items()}
+        return {name: _as_it_was(item, argument) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_as_they_were, value))
+        return type(value)(_as_it_was(item, argument) for item in value)
+    if isinstance(value, Unsaved):
+        raise MismatchError(
+            f"The file cannot give the model's argument {argument!r}, which holds a {value.type}. "
+            f"Give it again: gj.load(path, model=model, data={{{argument!r}: ...}})."
+        )
     if isinstance(value, DeviceArray):
         with jax.enable_x64(True):
             return jax.device_put(np.asarray(value))

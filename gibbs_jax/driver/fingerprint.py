@@ -10,7 +10,6 @@ from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -31,7 +30,6 @@ _WORDS = {
     "values": "the values to store differ",
     "start": "the start differs",
 }
-_model_outlines: WeakKeyDictionary[Any, Outline] = WeakKeyDictionary()
 
 
 def take_fingerprint(sampler: Sampler, chain: Chain | None) -> Fingerprint:
@@ -42,11 +40,9 @@ def take_fingerprint(sampler: Sampler, chain: Chain | None) -> Fingerprint:
     outlines, plan, layout = {}, [], {}
     if is_derived := sampler.model is not None:
         derived: Any = sampler
-        if derived.reading not in _model_outlines:
-            _model_outlines[derived.reading] = _model_outline(derived.reading)
-        outlines["model"] = _model_outlines[derived.reading]
+        outlines["model"] = _model_outline(derived.reading)
         init = {k: graph.constant(np.asarray(x, float)) for k, x in derived.options["init"].items()}
-        outlines["start"] = outline(dict(sorted(init.items())), {})
+        outlines["start"] = outline(dict(sorted(init.items())))
         plan = [f"{', '.join(block.sites)}: {block.method}" for block in derived.plan]
     if chain is not None:
         key, state = chain.sampling.step.code.inputs
@@ -92,7 +88,7 @@ def difference(
         if same_form and agree(old_outline["numbers"], new_outline["numbers"]):
             continue
         saved = saved.settled()
-        place = _changed_probe(saved.probes, probe()) if part in ("model", "sweep") else None
+        place = _changed_probe(saved.probes, probe()) if part != "start" else None
         if place or same_form or saved.software == _software():
             return _WORDS[part] + (f" (seen at {place})" if place else "")
         if saved.probes is None or probe() is None:
@@ -117,7 +113,8 @@ def _model_outline(model: Any) -> Outline:
     for site in model.sites:
         nodes |= {f"{site.name} low": site.low, f"{site.name} high": site.high}
     nodes |= {f"{site.name} draw": draw for site, draw in model.childless}
-    return outline(nodes | model.reported | model.completed, {})
+    nodes |= model.reported | model.completed
+    return outline({name: node for name, node in nodes.items() if node is not None})
 
 
 def _probe(
@@ -136,8 +133,9 @@ def _probe(
 def _software() -> str:
     """What an outline depends on. Our own version number may stay while the code changes."""
     package, source = Path(__file__).parents[1], hashlib.sha256()
-    for folder in ("derive", "engine", "random", "steps"):
-        for path in sorted((package / folder).rglob("*.py")):
+    folders = (f"{folder}/**/*.py" for folder in ("derive", "engine", "random", "steps"))
+    for pattern in (*folders, "driver/fingerprint.py", "driver/outlines.py"):
+        for path in sorted(package.glob(pattern)):
             source.update(path.read_bytes())
     return (
         f"jax {jax.__version__}, numpyro {version('numpyro')}, gibbs_jax {source.hexdigest()[:12]}"

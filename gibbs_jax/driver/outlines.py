@@ -6,15 +6,17 @@ numbers, and whether equal arrays share their memory. It changes with the versio
 
 import enum
 import hashlib
+import math
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from gibbs_jax.engine import graph
+from gibbs_jax.engine.compiling import Recent
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, named_leaves
@@ -25,18 +27,25 @@ Sketch = tuple[float, float, float, float]
 _WITH_BODIES = frozenset({"while", "scan", "cond", "jit", "pjit"})
 _ROW, _ROWS_AT_ONCE = 4096, 32
 _ROUNDING = 1e-12  # Relative to an array's largest element.
+_operations = Recent(1024)
 
 
-def outline(outputs: Mapping[str, Node | None], inputs: Mapping[Node, str]) -> Outline:
-    """Of named results. `inputs` names the variables that have no name of their own."""
-    return _Walk().outline(outputs, inputs, {})
+def outline(
+    outputs: Mapping[str, Node],
+    inputs: Mapping[Node, str] | None = None,
+    data: Mapping[Node, Any] | None = None,
+) -> Outline:
+    """Of named results. `inputs` names some variables, and `data` makes others constants."""
+    walk = _Walk()
+    digest = _digest(list(outputs), walk.digests(list(outputs.values()), inputs or {}, data or {}))
+    return {"digest": digest, "numbers": np.array(list(walk.sketches)).reshape(-1, 4)}
 
 
 def program_outline(program: Program) -> Outline:
     code = program.code
     inputs = {node: name for name, node in named_leaves(code.inputs).items()}
     data = dict(zip(code.parameters, program.data, strict=True))
-    return _Walk().outline(named_leaves(code.outputs), inputs, data)
+    return outline(named_leaves(code.outputs), inputs, data)
 
 
 def sketch(values: Any, rounding: float = _ROUNDING) -> Sketch:
@@ -45,6 +54,8 @@ def sketch(values: Any, rounding: float = _ROUNDING) -> Sketch:
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag])
     epsilon = float(np.finfo(np.float32 if array.dtype == np.float32 else float).eps)
+    if array.size == 1 and math.isfinite(x := float(array.item())):  # As most constants are.
+        return x, x, 0.0, abs(x) * (rounding + 8 * epsilon)
     flat, sums, largest = array.reshape(-1), np.zeros(3), 0.0
     with np.errstate(all="ignore"):
         for number, low in enumerate(range(0, flat.size, _ROW * _ROWS_AT_ONCE)):
@@ -97,64 +108,58 @@ def _weights() -> np.ndarray:
 
 
 class _Walk:
+    """Numbers the distinct constants as it meets them. A digest holds only these numbers."""
+
     def __init__(self) -> None:
-        self._numbers: dict[Sketch, int] = {}
-        self._operations: dict[Any, str] = {}
+        self.sketches: dict[Sketch, int] = {}
 
-    def outline(
-        self, outputs: Mapping[str, Any], inputs: Mapping[Node, str], data: Mapping[Node, Any]
-    ) -> Outline:
-        found = {name: node for name, node in outputs.items() if node is not None}
-        digest = _digest(list(found), self._digests(list(found.values()), inputs, data))
-        return {"digest": digest, "numbers": np.array(list(self._numbers)).reshape(-1, 4)}
-
-    def _digests(
+    def digests(
         self, outputs: Sequence[Node], inputs: Mapping[Node, Any], data: Mapping[Node, Any]
     ) -> list[str]:
         found: dict[Node, str] = {}
         for node in graph.ancestors(outputs):
             if node.op == "constant" or node in data:
-                found[node] = _digest(_type(node), self._number(data.get(node, node.value)))
+                number = self._number(sketch(data.get(node, node.value)))
+                found[node] = _digest(_type(node), number)
             elif node.op == "variable":
                 found[node] = _digest(_type(node), "input", inputs.get(node, node.params["name"]))
             elif node.op == "convert_element_type" and node.dtype == node.inputs[0].dtype:
                 found[node] = found[node.inputs[0]]  # A file does not keep a weak type.
             else:
-                found[node] = _digest(self._operation(node), [found[x] for x in node.inputs])
+                text, inner = _operations.get(node.signature, partial(_operation, node))
+                numbers = [*map(self._number, inner)]
+                found[node] = _digest(text, numbers, [found[source] for source in node.inputs])
         return [found[node] for node in outputs]
 
-    def _number(self, value: Any) -> int:
-        return self._numbers.setdefault(sketch(value), len(self._numbers))
-
-    def _operation(self, node: Node) -> str:
-        if node.signature not in self._operations:
-            has_bodies = node.op in _WITH_BODIES
-            bodies = [
-                self._digests(results, {x: number for number, x in enumerate(variables)}, {})
-                for variables, results in (graph.bodies(node) if has_bodies else [])
-            ]
-            params = [
-                (name, self._parameter(value, has_bodies))
-                for name, value in sorted(node.params.items())
-                if name != "name"
-            ]
-            self._operations[node.signature] = _digest(node.op, params, bodies)
-        return self._operations[node.signature]
-
-    def _parameter(self, value: Any, has_bodies: bool) -> Any:
+    def parameter(self, value: Any, has_bodies: bool) -> Any:
         if isinstance(value, tuple | list):
-            return [self._parameter(item, has_bodies) for item in value]
+            return [self.parameter(item, has_bodies) for item in value]
         if isinstance(value, np.ndarray | np.floating | float):
-            return "number", self._number(value)
+            return "number", self._number(sketch(value))
         if value is None or isinstance(value, int | str | np.generic | np.dtype | enum.Enum):
             return str(value)
         if "Jaxpr" in type(value).__name__ and not has_bodies:
             return re.sub(r"0x[0-9a-f]+", "", str(value))
         return type(value).__name__
 
+    def _number(self, found: Sketch) -> int:
+        return self.sketches.setdefault(found, len(self.sketches))
+
+
+def _operation(node: Node) -> tuple[str, list[Sketch]]:
+    """The digest of a node's own operation, and the constants inside it."""
+    walk, has_bodies = _Walk(), node.op in _WITH_BODIES
+    bodies = [
+        walk.digests(results, {x: number for number, x in enumerate(variables)}, {})
+        for variables, results in (graph.bodies(node) if has_bodies else [])
+    ]
+    named = (item for item in sorted(node.params.items()) if item[0] != "name")
+    params = [(name, walk.parameter(value, has_bodies)) for name, value in named]
+    return _digest(node.op, params, bodies), list(walk.sketches)
+
 
 def _type(node: Node) -> str:
-    return f"{node.dtype}{node.shape}"
+    return f"{getattr(node.dtype, 'str', node.dtype)}{node.shape}"
 
 
 def _digest(*parts: Any) -> str:

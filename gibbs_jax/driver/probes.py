@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from gibbs_jax.driver.outlines import sketch
+from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import fixed_key, named_leaves, with_keys
@@ -30,6 +31,7 @@ def probe_model(model: "Model", state: State) -> Probes:
     terms = [term for term in model.terms if term.role in (Role.DENSITY, Role.GENERIC)]
     nodes = {name: [node] for name, node in (model.reported | model.completed).items()}
     nodes |= {site.name: site.bounds for site in model.sites}
+    densities, nodes = graph.replace(([term.log for term in terms], nodes), {}, _spelled_out)
     rows: dict[str, list[Any]] = {}
     totals: dict[str, np.ndarray] = {term.place.name: np.zeros((3, 3)) for term in terms}
     for number, chain in enumerate((0, -1, None)):
@@ -39,7 +41,7 @@ def probe_model(model: "Model", state: State) -> Probes:
             env[site.variable] = state[site.name][chain] if is_held else _invented(site, number)
         for site, draw in model.childless:
             env[site.variable] = fold(draw, env)
-        logs, values = fold(([term.log for term in terms], nodes), env)
+        logs, values = fold((densities, nodes), env)
         for term, log in zip(terms, logs, strict=True):
             finite = np.asarray(log, float)[np.isfinite(log)]
             tolerance = _rounding(log) * np.abs(finite).sum()
@@ -66,6 +68,12 @@ def probe_sweep(chain: Chain, chain_keys: np.ndarray, state: State) -> Probes:
         for name, value in (named_leaves(moved) | _run(chain.keep, moved)).items():
             rows.setdefault(f"entry {name!r}", []).append(sketch(value, 100 * _rounding(value)))
     return {name: np.array(table) for name, table in rows.items()}
+
+
+def _spelled_out(node: graph.Node) -> graph.Node:
+    """An atom as the primitives that it stands for, which NumPy can run with no compilation."""
+    is_atom = node.primitive is None and "function" in node.params
+    return graph.call(node.params["function"], *node.inputs) if is_atom else node
 
 
 def _run(program: Program, *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -124,11 +125,15 @@ def _trace_sites(
     usual = None if running is True else getattr(sampler.model, "keep", None)
     is_open = running is True or (stored is None and usual is None)
     wanted = {*((usual or ()) if stored is None else stored), *named}
-    chain = trace_chain(key, sampler, warms_up, None if is_open else sorted(wanted, key=str))
-    if not wanted <= chain.keep.code.outputs.keys():
-        chain = trace_chain(
-            key, sampler, warms_up, sorted({*wanted, *chain.keep.code.outputs}, key=str)
-        )
+    trace = partial(trace_chain, key, sampler, warms_up)
+    try:
+        chain = trace(None if is_open else sorted(wanted, key=str))
+        if not wanted <= chain.keep.code.outputs.keys():  # Such as an observed site with gaps.
+            chain = trace(sorted({*wanted, *chain.keep.code.outputs}, key=str))
+    except ValueError as error:  # A sampler knows only of `keep`.
+        if str(error).startswith(tuple(f"keep names {name!r}," for name in named)):
+            raise ValueError(str(error).replace("keep", "running", 1)) from None
+        raise
     sites = list(chain.keep.code.outputs)
     if running is True:
         named = tuple(name for name in sites if name not in (stored or ()))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from gibbs_jax.driver.runner import Runner
+from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, named_leaves
 from gibbs_jax.engine.step import without_bookkeeping
 from gibbs_jax.engine.tracing import Chain
@@ -25,6 +26,15 @@ def key_of(recipe: Recipe) -> Any:
     return key if recipe.key_impl is None else jax.random.wrap_key_data(key, impl=recipe.key_impl)
 
 
+def with_shared_starts(chain: Chain, members: int) -> Chain:
+    """Each run of `members` chains starts where its first would, and keeps its own keys."""
+
+    def seed(key: Any, number: jax.Array) -> tuple[Any, Any]:
+        return chain.seed(key, number)[0], chain.seed(key, number - number % members)[1]
+
+    return chain._replace(seed=Program.trace(seed, *chain.seed.code.inputs))
+
+
 def start_chains(runner: Runner, chain: Chain, fit: Fit) -> None:
     assert fit.sampler is not None and fit.recipe is not None
     runner.start(key_of(fit.recipe))
@@ -35,10 +45,7 @@ def start_chains(runner: Runner, chain: Chain, fit: Fit) -> None:
     for number in range(0, fit.num_chains if differ else 1, members):
         fit.sampler.check_start(jax.tree.unflatten(tree, [leaf[number, ...] for leaf in leaves]))
     if fit.superchains:
-        firsts = np.arange(fit.num_chains) // members * members
-        state = jax.tree.map(lambda leaf: leaf[firsts], state)
         _check_dispersed(state)
-        runner.resume(runner.stacked(lambda group: group.key), state, 0)
 
 
 def resume_chains(runner: Runner, chain: Chain, fit: Fit) -> None:

@@ -5,15 +5,16 @@ JSON. Anything else is an object whose "$" names its kind.
 """
 
 import math
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
+from datetime import date, datetime
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
+
+from gibbs_jax.storage import tables
 
 
 class Unsupported(TypeError):
@@ -44,7 +45,7 @@ def encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
     def part(name: Any, item: Any) -> Any:
         return encode(item, f"{place}/{_segment(str(name))}" if place else name, arrays)
 
-    def tagged(kind: str, **fields: Any) -> dict[str, Any]:
+    def tagged(kind: str, /, **fields: Any) -> dict[str, Any]:
         return {"$": kind} | {name: part(name, item) for name, item in fields.items()}
 
     kind = type(value)
@@ -68,28 +69,12 @@ def encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
         return tagged("masked", values=value.data, mask=np.ma.getmaskarray(value))
     if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
         return tagged("objects", shape=list(value.shape), items=value.ravel().tolist())
-    if isinstance(value, np.ndarray | np.generic) or _is(value, "jax", "Array"):
+    if isinstance(value, np.ndarray | np.generic) or tables.is_a(value, "jax", "Array"):
         return _array(value, f"{place}.npy", arrays)
-    if _is(value, "pandas", "DataFrame"):
-        columns = [value.iloc[:, i].array for i in range(value.shape[1])]
-        return tagged("pandas", names=value.columns, index=value.index, columns=columns)
-    if _is(value, "pandas", "Series"):
-        return tagged("series", name=value.name, index=value.index, values=value.array)
-    if _is(value, "pandas", "RangeIndex"):
-        return tagged("range", limits=[value.start, value.stop, value.step], name=value.name)
-    if _is(value, "pandas", "Index"):
-        return tagged("index", names=list(value.names), values=value.to_flat_index().array)
-    if _is(value, "pandas", "Categorical"):
-        fields = {"codes": value.codes, "categories": value.categories, "ordered": value.ordered}
-        return tagged("categorical", **fields)
-    if _is(value, "pandas.api.extensions", "ExtensionArray"):
-        if str(value.dtype) == str((plain := np.asarray(value)).dtype):
-            return encode(plain, place, arrays)
-        return tagged(
-            "nullable", dtype=str(value.dtype), items=value.to_numpy(object, na_value=None)
-        )
-    if _is(value, "polars", "DataFrame"):
-        return tagged("polars", columns={x.name: x.to_numpy() for x in value.get_columns()})
+    if kind in (date, datetime):
+        return tagged(kind.__name__, text=value.isoformat())
+    if found := tables.take_apart(value):
+        return tagged(found[0], **found[1])
     raise Unsupported(kind.__name__)
 
 
@@ -107,13 +92,13 @@ def decode(value: Any, read: Callable[[str], np.ndarray]) -> Any:
             array = read(fields["member"])
             was = fields.get("was")
             return array[()] if was == "scalar" else array.view(_MARKED.get(was, np.ndarray))
+        case kind if kind in tables.BUILDERS:
+            try:
+                return tables.BUILDERS[kind](**fields)
+            except Exception:  # The draws must open where a table's library is absent or other.
+                return Unsaved("table that cannot be rebuilt here")
         case kind:
             return _BUILDERS[kind](**fields)
-
-
-def _is(value: Any, module: str, name: str) -> bool:
-    """`isinstance` without an import: no instance can exist before its module does."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _segment(name: str) -> str:
@@ -141,32 +126,6 @@ def _objects(shape: list[int], items: list[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def _pandas() -> Any:
-    import pandas
-
-    return pandas
-
-
-def _frame(names: Any, index: Any, columns: list[Any]) -> Any:
-    series = (_pandas().Series(x, dtype=x.dtype) for x in columns)
-    frame = _pandas().DataFrame(dict(enumerate(series)), index=range(len(index)))
-    return frame.set_axis(names, axis="columns").set_axis(index)
-
-
-def _index(names: list[Any], values: Any) -> Any:
-    if len(names) > 1:
-        return _pandas().MultiIndex.from_tuples(list(values), names=names)
-    return _pandas().Index(values, dtype=values.dtype, name=names[0])
-
-
-def _polars(columns: dict[str, np.ndarray]) -> Any:
-    if find_spec("polars") is None:
-        return columns
-    import polars
-
-    return polars.DataFrame({k: x.tolist() if x.dtype == object else x for k, x in columns.items()})
-
-
 _BUILDERS: Mapping[str, Callable[..., Any]] = {
     "float": lambda text: float(text),
     "complex": complex,
@@ -175,11 +134,6 @@ _BUILDERS: Mapping[str, Callable[..., Any]] = {
     "unsaved": Unsaved,
     "masked": lambda values, mask: np.ma.masked_array(values, mask),
     "objects": _objects,
-    "pandas": _frame,
-    "series": lambda name, index, values: _pandas().Series(values, index, values.dtype, name),
-    "range": lambda limits, name: _pandas().RangeIndex(*limits, name=name),
-    "index": _index,
-    "categorical": lambda **fields: _pandas().Categorical.from_codes(**fields),
-    "nullable": lambda dtype, items: _pandas().array(items, dtype),
-    "polars": _polars,
+    "date": lambda text: date.fromisoformat(text),
+    "datetime": lambda text: datetime.fromisoformat(text),
 }
