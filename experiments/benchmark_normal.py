@@ -55,7 +55,7 @@ def time_ours(sweeps: int, repeats: int, cases: list[tuple[str, int, bool]]) -> 
     """The same for each case of (sampler, chains, progress bar). They take turns."""
     samplers = {
         "hand": normal_sampler(Y, Prior()),
-        "derived": gj.derive(gj.models.normal, {"y": Y}),
+        "derived": gj.derive(gj.models.normal, {"y": Y, **Prior()._asdict()}),
     }
     best = [[np.inf]] * len(cases)
     for _ in range(1 + repeats):  # The first round compiles.

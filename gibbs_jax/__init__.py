@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gibbs_jax.derive import derive as derive
     from gibbs_jax.driver import sample as sample
     from gibbs_jax.driver import use_compilation_cache as use_compilation_cache
+    from gibbs_jax.driver.rounding import PrecisionError as PrecisionError
     from gibbs_jax.engine import Sampler as Sampler
     from gibbs_jax.engine import compose as compose
     from gibbs_jax.engine import run as run
@@ -39,6 +40,7 @@ _HOME = {
     "Fit": "fit",
     "Kernel": "interop.kernel",
     "Labels": "labels",
+    "PrecisionError": "driver.rounding",
     "Sampler": "engine",
     "calibrate": "checks",
     "check_conditional": "checks",

@@ -1,6 +1,8 @@
-"""What `sample_batch` refuses before it starts."""
+"""What `sample_batch` refuses."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -8,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from gibbs_jax.batch.members import Members
-from gibbs_jax.derive import ModelError
+from gibbs_jax.derive import DerivedSampler, ModelError
 from gibbs_jax.derive.model import Model, log_density
 from gibbs_jax.derive.reading.reader import read_model
 from gibbs_jax.derive.reading.validation import trial_point
+from gibbs_jax.driver import sample
+from gibbs_jax.driver.failure import NaNError
+from gibbs_jax.driver.rounding import PrecisionError
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 
@@ -33,8 +38,8 @@ def check_padding(
     if members.lengths is None:
         return
     number = int(np.where(members.lengths > 1, members.lengths, np.inf).argmin())
-    padded, rows = read_member(model, data, members, number), members.lengths[number]
-    own = members.at(number)
+    read_member(model, data, members, number)
+    own, rows = members.at(number), members.lengths[number]
     cut = own | {name: own[name][:rows] for name in (*members.padded, mask)}
     with jax.enable_x64(True):
         padded, plain = (read_model(model, {**data, **x}, ()) for x in (own, cut))
@@ -53,6 +58,32 @@ def check_padding(
             f"`numpyro.handlers.mask(mask={mask})`, and take lengths, means and sums over the "
             "masked rows only."
         )
+
+
+def farthest(arrays: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> int:
+    """The member with values farthest from zero, for their spread, where rounding hurts most.
+
+    Each pair holds values and spreads, shaped (member, ...). Data stand for their own spread.
+    """
+    worst = []
+    for values, spread in arrays:
+        flat = values.reshape(len(values), -1).astype(float)
+        scale = flat.std(axis=1, keepdims=True) if spread is None else spread.reshape(flat.shape)
+        with np.errstate(all="ignore"):
+            worst.append(np.nanmax(np.where(scale > 0, np.abs(flat) / scale, 0), 1, initial=0))
+            if spread is not None:  # A site that never moves may be lost in rounding altogether.
+                worst[-1] += np.all(scale == 0, axis=1) * np.abs(flat).max(axis=1, initial=0) * 1e6
+    return int(np.nan_to_num(np.max(worst, axis=0)).argmax())
+
+
+def check_float32(number: int, sampler: DerivedSampler, num_warmup: int) -> None:
+    """Put one member through the trials by which `sample` refuses float32."""
+    sizes = {"num_warmup": num_warmup, "num_samples": 1, "num_chains": 1}
+    try:
+        with warnings.catch_warnings(action="ignore"), suppress(NaNError):
+            sample(0, sampler, dtype=np.float32, progress=False, **sizes)  # type: ignore[arg-type]
+    except PrecisionError as error:
+        raise PrecisionError(f"Member {number}: {error}") from None
 
 
 def _rise(model: Model) -> tuple[float, float]:

@@ -23,7 +23,8 @@ class Members(NamedTuple):
         return len(next(iter(self.arrays.values())))
 
     def at(self, place: Any) -> dict[str, np.ndarray]:
-        return {name: array[place, ...] for name, array in self.arrays.items()}
+        """Some members' arrays, in the working precision."""
+        return in_default_float({name: x[place, ...] for name, x in self.arrays.items()})
 
 
 def pad(arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +63,7 @@ def stacked(over: Over, mask: str) -> Members:
         if arrays[mask] is not own and mask not in masks:
             raise ValueError(f"over[{mask!r}] must have a value for each row of each member.")
     arrays = {name: _without_nan(name, x, arrays.get(mask)) for name, x in arrays.items()}
-    return Members(in_default_float(arrays), tuple(masks), lengths)
+    return Members(arrays, tuple(masks), lengths)
 
 
 def _by_argument(over: Over) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """The result of `sample_batch`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gibbs_jax.diagnostics.convergence import MIN_ESS, rhat_limit
+from gibbs_jax.diagnostics.convergence import MIN_ESS
 from gibbs_jax.diagnostics.elements import BLOCK_VALUES, element_names, standardized
 from gibbs_jax.diagnostics.mixing import Mixing, quantile
 from gibbs_jax.diagnostics.summary import QUANTILES
@@ -93,11 +92,11 @@ def _of_block(series: np.ndarray) -> list[np.ndarray]:
     return [series.mean(axis=(1, 2)), sd, *quantiles, mixing.ess_bulk(), mixing.rhat()]
 
 
-def has_mixed(sites: Mapping[str, Statistics], num_chains: int, members: int) -> np.ndarray:
-    """For each member, whether all these sites pass. Constant elements are not judged."""
-    elements = members * sum(own["mean"][0].size for own in sites.values())
-    limit, passed = rhat_limit(num_chains, max(elements, 1)), np.True_
-    for own in sites.values():
-        fine = (own["sd"] == 0) | ((own["rhat"] <= limit) & (own["ess_bulk"] >= MIN_ESS))
-        passed = passed & fine.reshape(len(fine), -1).all(axis=1)
-    return passed
+def has_mixed(site: Statistics, dtype: np.dtype, max_rhat: float) -> np.ndarray:
+    """For each member, whether a site passes. Some elements may be constant, but no real site."""
+    is_real = dtype.kind == "f"
+    rounding = 4 * np.finfo(dtype).eps * np.abs(site["mean"]) if is_real else 0
+    mixes = (site["rhat"] <= max_rhat) & (site["ess_bulk"] >= MIN_ESS)
+    constant, mixes = (x.reshape(len(x), -1) for x in (site["sd"] <= rounding, mixes))
+    is_stuck = constant.all(axis=1) & (is_real and constant.size > 0)
+    return (constant | mixes).all(axis=1) & ~is_stuck

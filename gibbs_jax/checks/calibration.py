@@ -126,7 +126,7 @@ def calibrate(
         joint = JointDensity(model, data)
         truth, simulated = _simulate(rng, joint, num_replicates, num_draws, dtype)
         tested = Quantities(
-            joint, truth, simulated, sites, quantities, labels_of(model, data or {})
+            joint, truth, simulated, sites, quantities, labels_of(model, joint.data)
         )
     count = len(next(iter(simulated.values())))
     run = partial(

@@ -23,7 +23,7 @@ from gibbs_jax.checks.report import (
     weigh,
 )
 from gibbs_jax.diagnostics import convergence_problems, ess_mean, plot_overlay
-from gibbs_jax.diagnostics.elements import Sites, checked
+from gibbs_jax.diagnostics.elements import Sites, checked, site_names
 from gibbs_jax.diagnostics.tables import Table
 from gibbs_jax.labels import Labels, labels_of
 
@@ -89,7 +89,7 @@ def cross_check(
     given = {site: values[:, ::stride] for site, values in given.items()}
     with jax.enable_x64(True):
         joint = JointDensity(model, data)
-    labels = getattr(fit, "labels", None) or labels_of(model, data or {})
+    labels = getattr(fit, "labels", None) or labels_of(model, joint.data)
     shown = [site for site in given if site in joint.unknowns and site not in labels.hidden]
     if problems := convergence_problems({site: given[site] for site in shown}, labels=labels):
         reason = f"The fit has not converged, so run it for longer. {' '.join(problems[:3])}"
@@ -98,7 +98,7 @@ def cross_check(
         sizes = {"num_samples": num_samples, "num_warmup": num_warmup, "num_chains": num_chains}
         reference, diverged = run_nuts(key, model, data, **sizes)
         ours, theirs = (
-            {site: values for site, values in side.items() if site not in labels.hidden}
+            {site: side[site] for site in site_names(side, None, labels)}
             for side in _comparable(joint, given, reference)
         )
         evidence = weigh(_differences(ours, theirs, labels), FALSE_ALARM_RATE)

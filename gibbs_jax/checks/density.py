@@ -14,7 +14,8 @@ from numpyro.infer.util import compute_log_probs
 
 from gibbs_jax.checks.compiling import quick_jit
 from gibbs_jax.checks.support import log_support, missing_entries
-from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
+from gibbs_jax.derive.reading.arguments import snapshot
+from gibbs_jax.derive.reading.given import arguments_for
 from gibbs_jax.engine.state import in_default_float
 
 Model = Callable[..., Any]
@@ -50,10 +51,8 @@ class JointDensity:
     """The log density of `model(**data)` in its unknowns. Use it under `jax.enable_x64`."""
 
     def __init__(self, model: Model, data: Data | None) -> None:
-        data = {} if data is None else data
-        check_arguments(model, data)
         self.model = model
-        self.data = jax.tree.map(_in_float64, snapshot(data))
+        self.data = jax.tree.map(_in_float64, arguments_for(model, data))
         # A `functools.partial` holds arguments of its own, which a call may replace.
         self.bound = snapshot(getattr(model, "keywords", {}))
         self.unknowns: dict[str, Unknown] = {}

@@ -15,7 +15,7 @@ from gibbs_jax.derive.exact_step import ExactStep
 from gibbs_jax.derive.model import Model
 from gibbs_jax.derive.plan import Plan
 from gibbs_jax.derive.programs import DerivedStep, Programs
-from gibbs_jax.derive.reading.arguments import check_arguments, snapshot
+from gibbs_jax.derive.reading.given import arguments_for
 from gibbs_jax.derive.reading.reader import read_model
 from gibbs_jax.derive.reuse import reused
 from gibbs_jax.derive.sweep import State, Sweep
@@ -37,7 +37,8 @@ def derive(
 
     Args:
         model: An ordinary NumPyro model.
-        data: The model's keyword arguments. NaN in an observed array is a missing value.
+        data: The model's keyword arguments, or a table with them as columns. NaN in an
+            observed array is a missing value.
         steps: Hand-written steps `(key, state) -> state` by site, used in place of derived ones.
         init: Starting values for some or all latent sites.
         textbook: Draw every site from its full conditional: integrate nothing out, fit no
@@ -46,17 +47,14 @@ def derive(
     Raises:
         ModelError: The data do not fit the model. The message names the site and its line.
     """
-    data = {} if data is None else data
-    check_arguments(model, data)
-    request = _Request(model, snapshot(data), dict(steps or {}), dict(init or {}), textbook)
+    given = arguments_for(model, data)
+    request = _Request(model, given, dict(steps or {}), dict(init or {}), textbook)
     return DerivedSampler(request)
 
 
 def derive_or_reuse(model: Callable[..., Any], data: Mapping[str, Any] | None) -> DerivedSampler:
     """`derive` with its defaults. It plans and traces nothing for a model that it has just seen."""
-    data = {} if data is None else data
-    check_arguments(model, data)
-    request = _Request(model, snapshot(data), {}, {}, textbook=False)
+    request = _Request(model, arguments_for(model, data), {}, {}, textbook=False)
     read = read_model(model, request.data, ())
     programs = reused(read, lambda: Programs(Sweep(read, {}, {}, textbook=False)))
     request.derived[jnp.result_type(float)] = programs
@@ -93,7 +91,9 @@ class DerivedSampler(Sampler):
 
     @property
     def plan(self) -> Plan:
-        return self._source.plan
+        """In the widest float that has been derived, so that looking at it derives nothing."""
+        derived = self._request.derived
+        return derived[max(derived, key=lambda width: width.itemsize)].source.plan
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -160,8 +160,7 @@ class DerivedSampler(Sampler):
 
     def with_data(self, data: Mapping[str, Any]) -> DerivedSampler:
         """The sampler for the same model with some arguments replaced. They may be traced."""
-        check_arguments(self._request.model, {**self._request.data, **data})
-        merged = self._request.data | snapshot(data)
+        merged = arguments_for(self._request.model, data, self._request.data)
         return DerivedSampler(replace(self._request, data=merged, derived={}))
 
     def with_values(self, state: State, values: Mapping[str, Any]) -> State:

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import gibbs_jax as gj
-from gibbs_jax.batch import sampling
+from gibbs_jax.batch import job, sampling
 from gibbs_jax.driver.compiler import Compiler
 
 RNG = np.random.default_rng(0)
@@ -70,7 +70,7 @@ def test_a_member_repeats_a_single_run_and_its_summary(batch):
 def test_parts_share_one_compilation_and_change_no_draw(batch, monkeypatch):
     compiled, submit = [], Compiler.submit
     monkeypatch.setattr(Compiler, "submit", lambda *a, **k: compiled.append(1) or submit(*a, **k))
-    monkeypatch.setattr(sampling, "_CPU_CHAINS", 4 * 18)
+    monkeypatch.setattr(job, "_CPU_CHAINS", 4 * 18)
     monkeypatch.setattr(sampling, "_LONG_WARMUP", 0)
     parts = gj.sample_batch(3, normal, over={"y": YS}, **QUIET)
     assert 0 < len(compiled) <= 5 and not parts.draws
@@ -81,15 +81,15 @@ def test_parts_share_one_compilation_and_change_no_draw(batch, monkeypatch):
 
 
 def test_ctrl_c_returns_the_complete_members(batch, monkeypatch):
-    record = sampling._Job._record
+    record = job.Job._record
 
-    def interrupted(job, part, *rest):
+    def interrupted(self, part, *rest):
         if part.start:
             raise KeyboardInterrupt
-        record(job, part, *rest)
+        record(self, part, *rest)
 
-    monkeypatch.setattr(sampling, "_CPU_CHAINS", 4 * 18)
-    monkeypatch.setattr(sampling._Job, "_record", interrupted)
+    monkeypatch.setattr(job, "_CPU_CHAINS", 4 * 18)
+    monkeypatch.setattr(job.Job, "_record", interrupted)
     with pytest.warns(UserWarning, match="first 14 members"):
         some = gj.sample_batch(3, normal, over={"y": YS}, draws=True, **QUIET)
     assert some.interrupted
@@ -182,3 +182,15 @@ def test_each_member_gets_its_own_fitted_proposal():
         mean = np.average(b, weights=np.exp(log))
         exact.append((mean, np.average((b - mean) ** 2, weights=np.exp(log)) ** 0.5))
     assert_members_agree(batch["b"], exact)
+
+
+@pytest.mark.slow
+def test_float32_agrees_or_is_refused():
+    batch = gj.sample_batch(0, normal, over={"y": YS}, dtype=np.float32, draws=True, **QUIET)
+    assert batch.draws["mu"].dtype == np.float32
+    assert_members_agree(batch["mu"], [exact_mu(y) for y in YS])
+
+    offsets = np.where(np.arange(40) == 23, 1e8, 0)
+    with pytest.raises(gj.PrecisionError, match="Member 23"):
+        over = {"y": YS + offsets[:, None], "mu_0": offsets}
+        gj.sample_batch(0, normal, over=over, dtype=np.float32, **QUIET)

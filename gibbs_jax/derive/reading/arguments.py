@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ def check_arguments(model: Callable[..., Any], data: Mapping[str, Any]) -> None:
     if not isinstance(data, Mapping):
         raise ModelError(
             f"The data must map the model's argument names to values, as in {{'y': y}}, "
-            f"but are a {type(data).__name__}."
+            f"or be a table, but are a {type(data).__name__}."
         )
     parameters = inspect.signature(model).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -78,8 +79,9 @@ def _with_nulls_as_nan(array: np.ndarray) -> np.ndarray:
     if array.dtype != object:
         return array
     items = [np.nan if x is None or type(x).__name__ == "NAType" else x for x in array.flat]
-    if not all(isinstance(x, numbers.Real | np.bool_) for x in items):
+    if not all(isinstance(x, numbers.Real | np.bool_ | Decimal) for x in items):
         return array
+    items = [float(x) if isinstance(x, Decimal) else x for x in items]
     return np.array(items).reshape(array.shape)
 
 

@@ -213,9 +213,22 @@ def _explained(error: Exception, data: Mapping[str, Any]) -> str:
         )
     if empty := [name for name, x in data.items() if 0 in getattr(x, "shape", ())]:
         return f"{cause}\nThe argument {empty[0]!r} is empty: check how the data were read."
+    for name, value in data.items():
+        if found := _first_non_number(value):
+            remedy = "Correct it, or write categories as codes from 0 and dates as numbers."
+            return f"{cause}\nIn the argument {name!r}, {found} is no number. {remedy}"
     if "shape" in cause.lower():
         return f"{cause}\nCheck that the data's lengths agree with each other and with the plates."
     return f"{cause}\nCheck this line and the data that it uses."
+
+
+def _first_non_number(value: Any) -> str:
+    """Among text that is mostly numbers, the odd one out is the one to name."""
+    is_other = isinstance(value, np.ndarray) and value.dtype.kind not in "biuf"
+    items = value.ravel() if is_other else value if isinstance(value, list) else ()
+    odd = [(k, x) for k, x in enumerate(items) if isinstance(x, str | np.datetime64)]
+    words = [pair for pair in odd if not re.fullmatch(r"[-+\d.eE ]+", str(pair[1]))]
+    return next((f"element {k} ({str(x)!r})" for k, x in words or odd), "")
 
 
 def _line(frames: Any) -> str:
