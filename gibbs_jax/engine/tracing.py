@@ -15,6 +15,7 @@ from jax import lax
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
+from gibbs_jax.engine.stale import traced_afresh
 from gibbs_jax.engine.state import checked_update, is_key, same_structure, strongly_typed
 from gibbs_jax.engine.step import Key, State, Step, looped, preparer
 from gibbs_jax.random import fold_in, split
@@ -145,8 +146,13 @@ class Tracer:
             if is_typed and keeps_form and _types(code.inputs) == _types(examples):
                 return Program(code, function.data)
         inputs = jax.tree.map(graph.variable, examples)
-        effects: list[Node] = []
-        outputs = graph.trace(apply, jax.tree.map(self._lift, function), *inputs, effects=effects)
+        lifted = jax.tree.map(self._lift, function)
+
+        def traced() -> tuple[Any, list[Node]]:
+            effects: list[Node] = []
+            return graph.trace(apply, lifted, *inputs, effects=effects), effects
+
+        outputs, effects = traced_afresh(traced)
         if is_step and self._inspect:
             self._inspect(outputs)
         return Program.from_graph(inputs, outputs, effects)

@@ -28,6 +28,9 @@ class Factorisation(Protocol):
 
     def half_log_determinant(self) -> Array: ...
 
+    def diagonal(self) -> Array:
+        """Of Q itself."""
+
 
 class Diagonal(NamedTuple):
     precision: Array
@@ -40,6 +43,9 @@ class Diagonal(NamedTuple):
 
     def half_log_determinant(self) -> Array:
         return jnp.log(self.precision).sum() / 2
+
+    def diagonal(self) -> Array:
+        return self.precision
 
 
 class Dense(NamedTuple):
@@ -68,6 +74,9 @@ class Dense(NamedTuple):
 
     def half_log_determinant(self) -> Array:
         return jnp.log(jnp.diagonal(self.factor, axis1=-2, axis2=-1)).sum()
+
+    def diagonal(self) -> Array:
+        return jnp.sum(self.factor**2, axis=-1).ravel()
 
     def _solve(self, v: Array, transposed: bool) -> Array:
         size = self.factor.shape[-1]
@@ -99,6 +108,9 @@ class Banded(NamedTuple):
     def half_log_determinant(self) -> Array:
         return jnp.log(self.factor[0]).sum()
 
+    def diagonal(self) -> Array:
+        return jnp.sum(self.factor**2, axis=0)
+
 
 class Bordered(NamedTuple):
     """A structured matrix with a few dense rows and columns after it, by its Schur complement."""
@@ -124,6 +136,10 @@ class Bordered(NamedTuple):
 
     def half_log_determinant(self) -> Array:
         return self.inner.half_log_determinant() + self.corner.half_log_determinant()
+
+    def diagonal(self) -> Array:
+        corner = self.corner.diagonal() + jnp.sum(self.border**2, axis=0)
+        return jnp.concatenate([self.inner.diagonal(), corner])
 
 
 def product(a: ArrayLike, b: ArrayLike) -> Array:

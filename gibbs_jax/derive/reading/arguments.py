@@ -131,13 +131,17 @@ def in_working_precision(data: Mapping[str, Any]) -> dict[str, Any]:
     real = jnp.result_type(float)
 
     def cast(value: Any) -> Any:
+        # JAX remembers the width in which it first saw an array, but a view is new to it.
+        own = value.view() if isinstance(value, np.ndarray) else value
         if not isinstance(value.dtype, np.dtype) or not jnp.issubdtype(value.dtype, jnp.floating):
-            return value
+            return own
         if isinstance(value, jax.core.Tracer):
             return value.astype(real)
         gaps = np.isnan(np.asarray(value))
-        if value.dtype == real and not gaps.any():
-            return value
+        # Wide NumPy data stay wide, so that the model's own centring of them loses nothing.
+        is_wide = isinstance(value, np.ndarray) and value.dtype == np.float64
+        if (value.dtype == real or is_wide) and not gaps.any():
+            return own
         array = np.array(value, real, subok=True)
         array.view(f"u{real.itemsize}")[gaps] = _RAW_NAN[real.itemsize]
         with jax.core.eval_context():

@@ -12,6 +12,7 @@ import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from gibbs_jax.derive.reading.arguments import describe, indexable
 from gibbs_jax.derive.reading.statement import Statement, read_statement, unwrapped
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.stale import traced_afresh
 
 _LIBRARIES = (
     *(f"{Path(module.__file__ or '').parent}{os.sep}" for module in (jax, np, numpyro)),
@@ -93,6 +95,7 @@ class Recorder:
 
         def run(values: dict[str, jax.Array], key: jax.Array) -> tuple[dict, dict]:
             statements, deterministic = {}, {}
+            del order[:], empty[:]
             sites = self.run(values)
             for number, (name, site) in enumerate(sites.items()):
                 if site["type"] == "deterministic" or _is_point_mass(site):
@@ -113,7 +116,7 @@ class Recorder:
                     order.append(name)
             return statements, deterministic
 
-        statements, deterministic = graph.trace(run, dict(values), key)
+        statements, deterministic = traced_afresh(partial(graph.trace, run, dict(values), key))
         statements = {name: statements[name] for name in order if name in statements}
         return Recording(statements, deterministic, order, empty)
 

@@ -12,7 +12,7 @@ from gibbs_jax import random
 from gibbs_jax.derive.model import Env, Site, Term, log_density
 from gibbs_jax.derive.plan import Block
 from gibbs_jax.derive.updates.quadratic import Quadratic, weighted_sum
-from gibbs_jax.derive.updates.update import Conditional, Memory, Update, names, sources
+from gibbs_jax.derive.updates.update import Conditional, Flag, Memory, Update, names, sources
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
@@ -26,6 +26,7 @@ MAX_BANDWIDTH = 12
 MAX_SPARSE_AS_DENSE = 200
 MAX_DENSE = 1500
 MAX_FIXED_TERMS = 40  # Finding the fixed matrices traces every term four times.
+FLOAT32_RIDGE = 2e-5  # About 170 times the rounding error of the precision's diagonal.
 
 
 def find(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update] | None:
@@ -85,7 +86,7 @@ def _structured(form: Quadratic, is_small: bool) -> list[Update] | None:
 class Gaussian(Conditional):
     """An exact draw from a factorisation of the precision, in the subclass's coordinates."""
 
-    is_chain = False
+    is_chain = diagonal = False
 
     def __init__(self, form: Quadratic, method: str, structure: str) -> None:
         self.form, self.sites, self.terms = form, form.sites, form.terms
@@ -93,7 +94,8 @@ class Gaussian(Conditional):
         reason = f"the log density{f' of {others}' if others else ''} is quadratic{structure}"
         self.blocks = [Block(names(form.sites), method, reason, True)]
 
-    def factorised(self, env: Env) -> Factorisation:
+    def factorised(self, env: Env, ridge: float = 0) -> Factorisation:
+        """Of the precision, with its diagonal raised by the share `ridge`."""
         raise NotImplementedError
 
     def to_sites(self, v: Array) -> Array:
@@ -112,6 +114,21 @@ class Gaussian(Conditional):
 
     def draw(self, key: Array, env: Env) -> Env:
         return self._solved(env, lambda shape: random.normal(key, shape))[0]
+
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
+        """In float32 a nearly singular precision Q has no factor, so the draw is damped.
+
+        With D a tiny share of Q's diagonal, z ~ Normal(x, precision D) and then x given z, of
+        precision Q + D, is an exact Gibbs step. It is slow only where rounding would swamp Q.
+        """
+        if self.diagonal or jnp.result_type(float) != jnp.float32:
+            return super().__call__(key, env, memory, tune)
+        factor, x = self.factorised(env, FLOAT32_RIDGE), self.form.vector(env)
+        damping = factor.diagonal() * (FLOAT32_RIDGE / (1 + FLOAT32_RIDGE))
+        first, second = random.normal(key, (2, len(damping)))
+        pull = self.form.linear(env, x, self.from_sites) + jnp.sqrt(damping) * first
+        env.update(self.form.entries(x + self.to_sites(factor.upper(factor.lower(pull) + second))))
+        return memory
 
     def log_marginal(self, env: Env) -> Array:
         mean, half_log_determinant = self._solved(env, jnp.zeros)
@@ -137,8 +154,8 @@ class Factorised(Gaussian):
     def __init__(self, form: Quadratic) -> None:
         super().__init__(form, "Gaussian block", f" in these {form.size} elements jointly")
 
-    def factorised(self, env: Env) -> Factorisation:
-        return Dense.of(self.form.precision_times(env, jnp.eye(self.form.size)))
+    def factorised(self, env: Env, ridge: float = 0) -> Factorisation:
+        return Dense.of(_raised(self.form.precision_times(env, jnp.eye(self.form.size)), ridge))
 
 
 class Rotated(Gaussian):
@@ -155,15 +172,19 @@ class Rotated(Gaussian):
         method = "Gaussian block" + ", diagonalised once" * self.diagonal
         super().__init__(form, method, f" in these {form.size} elements jointly")
 
-    def factorised(self, env: Env) -> Factorisation:
+    def factorised(self, env: Env, ridge: float = 0) -> Factorisation:
         precision = weighted_sum({s: jnp.asarray(m) for s, m in self.matrices.items()}, env)
-        return Diagonal(precision) if self.diagonal else Dense.of(precision)
+        return Diagonal(precision) if self.diagonal else Dense.of(_raised(precision, ridge))
 
     def to_sites(self, v: Array) -> Array:
         return times(jnp.asarray(self.basis), v)
 
     def from_sites(self, gradient: Array) -> Array:
         return times(jnp.asarray(self.basis.T), gradient)
+
+
+def _raised(matrix: Array, ridge: float) -> Array:
+    return matrix * (1 + ridge * np.eye(matrix.shape[-1], dtype=matrix.dtype)) if ridge else matrix
 
 
 def _known_curvatures(form: Quadratic, basis: np.ndarray) -> dict[Node | None, np.ndarray]:
@@ -237,13 +258,13 @@ class Structured(Gaussian):
             {s: self.from_sites(x)[:, : len(colours)] for s, x in found.items()}, env
         )
 
-    def with_border(self, env: Env, inner: Factorisation) -> Factorisation:
+    def with_border(self, env: Env, inner: Factorisation, ridge: float) -> Factorisation:
         border = self.form.size - self.inner
         if not border:
             return inner
         found = self.form.curvatures(env, jnp.eye(border, self.form.size, self.inner))
         rows = weighted_sum({s: self.from_sites(x) for s, x in found.items()}, env)
-        return Bordered.of(inner, rows[:, :-border].T, rows[:, -border:])
+        return Bordered.of(inner, rows[:, :-border].T, _raised(rows[:, -border:], ridge))
 
 
 class Clustered(Structured):
@@ -253,13 +274,16 @@ class Clustered(Structured):
         structure = f"{count} independent {'elements' if size == 1 else f'groups of {size}'}"
         super().__init__(form, clusters.ravel(), "Gaussian block, sparse", structure)
 
-    def factorised(self, env: Env) -> Factorisation:
+    def factorised(self, env: Env, ridge: float = 0) -> Factorisation:
         count, size = self.clusters.shape
         rows = self.probed(env, np.tile(np.arange(size), count), size)
         if size == 1:
-            return self.with_border(env, Diagonal(rows[0]))
+            return self.with_border(
+                env, Diagonal(rows[0] * (1 + ridge) if ridge else rows[0]), ridge
+            )
         padding = (self.clusters < 0)[:, :, None] * np.eye(size, dtype=rows.dtype)
-        return self.with_border(env, Dense.of(rows.T.reshape(count, size, size) + padding))
+        blocks = _raised(rows.T.reshape(count, size, size) + padding, ridge)
+        return self.with_border(env, Dense.of(blocks), ridge)
 
 
 class Chained(Structured):
@@ -270,16 +294,19 @@ class Chained(Structured):
         structure = f"{len(order)} elements within a band of {width}"
         super().__init__(form, order, "Gaussian block, banded", structure)
 
-    def factorised(self, env: Env) -> Factorisation:
+    def factorised(self, env: Env, ridge: float = 0) -> Factorisation:
         count, places = 2 * self.width + 1, np.arange(self.inner)
         rows = self.probed(env, places % count, count)
         columns = places - np.arange(self.width + 1)[:, None]
         bands = jnp.where(columns < 0, 0, rows[columns % count, places])
-        return self.with_border(env, Banded.of(bands))
+        bands = bands.at[0].multiply(1 + ridge) if ridge else bands
+        return self.with_border(env, Banded.of(bands), ridge)
 
 
 class Coloured(Gaussian):
     """Elements of one colour are independent given the others, so bounds are no obstacle."""
+
+    diagonal = True
 
     def __init__(self, form: Quadratic, colours: np.ndarray) -> None:
         self.colours, self.count = colours, int(colours.max()) + 1
@@ -293,7 +320,7 @@ class Coloured(Gaussian):
         own = self.colours == np.arange(self.count)[:, None]
         return jnp.sum(own * self.form.precision_times(env, jnp.asarray(own, float)), axis=0)
 
-    def factorised(self, env: Env) -> Factorisation:
+    def factorised(self, env: Env, ridge: float = 0) -> Factorisation:
         return Diagonal(self._diagonal(env))
 
     def draw(self, key: Array, env: Env) -> Env:
