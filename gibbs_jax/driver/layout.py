@@ -30,8 +30,10 @@ _ACCELERATOR_BYTES = 2**26, 2**28
 _MANY_CHAINS, _MAX_GROUP = 64, 64
 _SMALL_BYTES, _LARGE_BYTES = 2**11, 2**21
 LAPACK = frozenset({"cholesky", "triangular_solve", "lu", "eigh", "qr", "geqrf", "svd"})
-# Under vmap, every chain pays for each branch and waits for the slowest loop.
-_BAD_IN_GROUPS = LAPACK | CALLBACKS | {"while", "cond"}
+# Under vmap, every chain pays for each branch and waits for the slowest loop. A large group repays
+# the wait in a slice or rejection loop, but not in loops within loops.
+_BAD_IN_GROUPS = LAPACK | CALLBACKS | {"cond"}
+_LOOPS_FROM = 32  # lanes
 
 
 class Layout(NamedTuple):
@@ -112,7 +114,7 @@ def group_size(platform: str, num_chains: int) -> int:
 def choose_layout(
     chain: Chain, platform: str, devices: Sequence[jax.Device], group: int, has_spare_cores: bool
 ) -> Layout:
-    """On a CPU, small straight-line sweeps gain from groups, and large ones from XLA's threads."""
+    """On a CPU, small simple sweeps gain from groups, and large ones from XLA's threads."""
     mesh = mesh_of(devices) if platform != "cpu" or len(devices) > 1 else None
     if platform != "cpu":
         return Layout(platform, group, one_thread=False, mesh=mesh)
@@ -120,16 +122,18 @@ def choose_layout(
     is_few = group == 1
     if not is_few:
         others = _work(graph.ancestors([chain.init.code.outputs, chain.keep.code.outputs]))
-        if working_bytes(others) > _LARGE_BYTES or not all(map(_suits_groups, steps)):
+        suits = all(_suits_groups(step, group) for step in steps)
+        if working_bytes(others) > _LARGE_BYTES or not suits:
             group = 1
     is_large = working_bytes(graph.ancestors(steps[-1].outputs)) > _LARGE_BYTES
     return Layout(platform, group, not (has_spare_cores and is_large), is_few and not mesh, mesh)
 
 
-def _suits_groups(step: Code) -> bool:
+def _suits_groups(step: Code, lanes: int) -> bool:
     work = _work(Stages(step, _CPU_BYTES[0] // _MAX_GROUP).loop)
     is_small = working_bytes(work) <= _SMALL_BYTES
-    return is_small and not any(graph.contains(node, _BAD_IN_GROUPS) for node in work)
+    is_simple = max(map(graph.while_depth, work), default=0) <= (lanes >= _LOOPS_FROM)
+    return is_small and is_simple and not any(graph.contains(node, _BAD_IN_GROUPS) for node in work)
 
 
 def _work(nodes: list[graph.Node]) -> list[graph.Node]:

@@ -46,7 +46,8 @@ def runner_for(
         stack.callback(pool.shutdown, wait=False)  # Ctrl-C does not wait for a slow sweep.
         kernels = kernels_for(chain, len(share), thinning, local, cores, pool)
         runner = Runner(chain, kernels, num_chains, pool, cores, team)
-        if kernels.uses_lapack and (runner.workers > 1 or kernels.layout.mesh):
+        is_parallel = runner.platform == "cpu" and max(runner.workers, len(local)) > 1
+        if kernels.uses_lapack and is_parallel:
             stack.enter_context(_blas_threads().limit(limits=1, user_api="blas"))
         yield runner
 

@@ -318,6 +318,16 @@ def contains(node: Node, ops: Container[str]) -> bool:
     return node.op in ops or within(node.params)
 
 
+def while_depth(node: Node) -> int:
+    """How deeply while loops are nested in a node, its own operation included."""
+
+    def depth(op: str, params: Mapping[str, Any]) -> int:
+        eqns = (eqn for body in core.jaxprs_in_params(params) for eqn in body.eqns)
+        return (op == "while") + max((depth(e.primitive.name, e.params) for e in eqns), default=0)
+
+    return depth(node.op, node.params)
+
+
 def has_body(node: Node) -> bool:
     """Whether a node's operation holds code of its own, which is traced for its types."""
     return any(True for _ in core.jaxprs_in_params(node.params)) or "jaxprs" in node.params

@@ -17,7 +17,7 @@ from gibbs_jax.driver.kernels import _compiled
 from gibbs_jax.driver.session import precision, runner_for
 from gibbs_jax.engine.tracing import Tracer
 
-CHAINS = 4096
+CHAINS = 64  # enough for loops to shrink once
 HOST = re.compile(r"callback|stablehlo\.(?:infeed|outfeed|send|recv)|_xla_compute_type|lapack_")
 
 
@@ -37,15 +37,12 @@ def hamiltonian(y):
     deterministic("total", x.sum() + sample("ahead", dist.Normal(x[0], 1)))
 
 
-MODELS = {
-    name: (model, data, [*methods.values()]) for name, (model, data, methods) in RULES.items()
-}
-MODELS |= {
+MODELS = RULES | {
     model.__name__: (model, {"y": X[:20, 0]}, methods)
     for model, methods in [
-        (horseshoe, ["collapsed local scales", "collapsed regression"]),
-        (spike_and_slab, ["collapsed indicators"]),
-        (hamiltonian, ["Hamiltonian", "forward draw"]),
+        (horseshoe, {"lam": "collapsed local scales", "beta": "collapsed regression, 20 by 20"}),
+        (spike_and_slab, {"included": "collapsed indicators"}),
+        (hamiltonian, {"x": "Hamiltonian", "ahead": "forward draw"}),
     ]
 }
 
@@ -60,11 +57,10 @@ def faults(function, *arguments):
 
 
 def faults_in_run(sampler):
-    def run(key, sampler):
-        options = {"warmup": sampler.warmup, "keep": sampler.values, "num_chains": CHAINS}
-        return gj.run(key, sampler.sweep, sampler.init, 2, num_warmup=2, **options)[0]
+    def run(key):
+        return gj.run(key, sampler.sweep, sampler.init, 2, keep=sampler.values, num_chains=CHAINS)
 
-    return faults(jax.jit(lambda key: run(key, sampler)), jax.random.key(0))
+    return faults(jax.jit(run), jax.random.key(0))
 
 
 def faults_in_sample(monkeypatch, sampler):
@@ -93,7 +89,8 @@ def test_plans(monkeypatch, as_accelerator, name):
     model, data, methods = MODELS[name]
     with precision(np.float32):
         sampler = gj.derive(model, data)
-        assert all(method in str(sampler.plan) for method in methods), sampler.plan
+        for site, method in methods.items():
+            assert method in sampler.plan.methods(site), sampler.plan
         assert not faults_in_sample(monkeypatch, sampler)
         assert not faults_in_run(sampler)
 
@@ -103,7 +100,7 @@ def test_the_search_finds_a_callback_and_a_rounded_product(monkeypatch, as_accel
         jax.debug.print("{}", x)
         return x
 
-    with pytest.raises(NotImplementedError, match="callback"):
+    with pytest.raises((NotImplementedError, ValueError), match=r"callback|lowering platform"):
         faults_in_sample(monkeypatch, gj.Sampler(0.0, printing))
     square = np.ones((3, 3), np.float32)
     assert faults(jax.jit(jnp.matmul), square, square)

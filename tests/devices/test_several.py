@@ -76,3 +76,9 @@ def test_bad_devices_are_refused(devices, error, text):
         gj.sample(0, sampler, devices=devices)
     with pytest.raises(error, match=text):
         gj.run(0, sampler.sweep, sampler.init, devices=devices)
+
+
+def test_the_gpu_command_says_when_there_is_no_gpu():
+    process = launch("../../experiments/gpu.py", 1)
+    assert "finds no GPU here, so nothing was tested or measured" in process.communicate()[0]
+    assert process.returncode == 1
