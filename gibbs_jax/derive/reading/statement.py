@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
@@ -211,7 +212,8 @@ def _bulk(fn: Any, kind: str) -> tuple[Any, Any]:
     if fn.has_enumerate_support and "Binomial" not in _family(fn):
         return None, None
     try:
-        return _real(fn.mean), jnp.sqrt(_real(fn.variance))
+        with np.errstate(all="ignore"):  # A moment may not exist.
+            return _real(fn.mean), jnp.sqrt(_real(fn.variance))
     except (NotImplementedError, AttributeError, ArithmeticError):
         return None, None
 

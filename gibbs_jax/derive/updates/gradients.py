@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import Array
 
+from gibbs_jax.derive.analysis.concavity import are_concave
 from gibbs_jax.derive.coordinates import Coordinates
 from gibbs_jax.derive.model import Env, Site, Term, log_density
 from gibbs_jax.derive.plan import Block
@@ -73,8 +74,6 @@ class Hamiltonian(Joint):
 class Fitted(Joint):
     """For a block whose density, with `marginals` integrated out, depends on no other site."""
 
-    starts = 32
-
     def __init__(
         self,
         sites: Sequence[Site],
@@ -87,6 +86,10 @@ class Fitted(Joint):
         self.coordinates = Coordinates(sites, [t for t in terms if not t.touches(*absorbed)])
         self.marginals, self.given = marginals, given
         self.tunes = any(term.log.size > _MAX_SHARED for term in terms)
+        is_free = not marginals and all(s.kind == "real" and not s.bounds for s in sites)
+        logs = [term.log for term in self.coordinates.terms]
+        # Climbs from many starts look for other modes, of which a concave density has none.
+        self.starts = 2 if is_free and are_concave(logs, [s.variable for s in sites]) else 32
         self.has_labels = any(site.kind == "integer" for site in absorbed)
         self.blocks = [Block(names(sites), "fitted proposal", reason)]
 
@@ -95,7 +98,8 @@ class Fitted(Joint):
         flatten = jax.vmap(lambda *xs: self.coordinates.flatten(dict(zip(nodes, xs, strict=True))))
         # Nothing of this chain's enters the density, so the fit depends on the data alone.
         density = self.density({node: values[0] for node, values in starts.items()})
-        x, memory = fitted.start(key, density, flatten(*starts.values()), self.has_labels)
+        points = flatten(*(values[: self.starts] for values in starts.values()))
+        x, memory = fitted.start(key, density, points, self.has_labels)
         if not self.given:
             env.update(self.coordinates.at(x, env)[0])
         return {"kernel": memory, "point": x}
