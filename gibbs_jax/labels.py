@@ -26,7 +26,7 @@ class Labels:
 
     def positions(
         self, site: str, shape: tuple[int, ...], origin: int = 0
-    ) -> list[Sequence[str] | range]:
+    ) -> list[Sequence[object]]:
         """For each axis of a site, the names of its positions, or else their numbers.
 
         Names that do not fit the site, as after a user has sliced its draws, are never applied.

@@ -54,7 +54,7 @@ def element_name(
         np.unravel_index(flat_index, shape),
         strict=True,
     )
-    return f"{site}[{','.join(str(names[index]) for names, index in axes)}]"
+    return f"{site}[{','.join(str(names[int(index)]) for names, index in axes)}]"
 
 
 def element_names(

@@ -132,9 +132,8 @@ def _scores(order: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     table = _score_of_twice_rank(size)
     scores = np.empty(order.size)
     scores[order] = table[::2]
-    ties_next = np.zeros(order.shape, bool)
-    np.equal(ordered[:, 1:], ordered[:, :-1], out=ties_next[:, :-1])
-    ties_next = ties_next.ravel()
+    ties_next = np.zeros(order.size, bool)
+    np.equal(ordered[:, 1:], ordered[:, :-1], out=ties_next.reshape(order.shape)[:, :-1])
     ties_previous = np.roll(ties_next, 1)
     first, last = np.flatnonzero(ties_next != ties_previous).reshape(-1, 2).T
     shared = np.repeat(table[first % size + last % size], last - first + 1)

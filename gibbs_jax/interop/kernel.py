@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from gibbs_jax.derive.plan import Plan
 from gibbs_jax.derive.sampler import DerivedSampler, derive, derive_or_reuse
 from gibbs_jax.engine.step import Step
-from gibbs_jax.interop.kernel_chains import Chains
+from gibbs_jax.interop.kernel_chains import Chains, is_traced, untransformed
 from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent
 
 
@@ -67,9 +68,10 @@ class Kernel(MCMCKernel):
     ) -> KernelState:
         """Derive the sampler and start one chain for each key. `MCMC` calls this in every run."""
         self._arguments = tuple(model_args), dict(model_kwargs or {})
-        sampler = self._derive(*self._arguments)
-        if self._chains is None or self._chains.sweep is not sampler.sweep:
-            self._chains = Chains(sampler)
+        with nullcontext() if is_traced(self._arguments) else untransformed():
+            sampler = self._derive(*self._arguments)
+            if self._chains is None or self._chains.sweep is not sampler.sweep:
+                self._chains = Chains(sampler)
         Edition.latest.number = self._chains.edition
         return self._chains.start(rng_key, num_warmup, init_params)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax import lax
 
 from gibbs_jax import random
 from gibbs_jax.derive.programs import as_threefry
+from gibbs_jax.derive.reading.validation import trial_point
 from gibbs_jax.derive.sampler import DerivedSampler
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
@@ -92,13 +94,12 @@ class Chains:
     def _started(self, raw: jax.Array, params: dict[str, Any]) -> tuple[State, Latent]:
         """Starts from raw keys. They are checked, unless they are traced."""
         inputs, shape = (raw, params), raw.shape[:-1]
+        if self._digest is None or is_traced(inputs):
+            return _mapped(self._begin, shape)(*inputs)[:2]
         signature = str(jax.tree.map(jax.typeof, inputs))
         if signature not in self._programs:
             self._programs[signature] = Program.trace(_mapped(self._begin, shape), *inputs)
-        program = self._programs[signature]
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((program, inputs))):
-            return program(*inputs)[:2]
-        state, z, given = _in_numpy(program, inputs)
+        state, z, given = _in_numpy(self._programs[signature], inputs)
         for chain in np.ndindex(shape):
             own, values = jax.tree.map(lambda x, at=chain: x[(*at, ...)], (state, z | given))
             if given:
@@ -110,7 +111,7 @@ class Chains:
     def _keep_spare(self) -> None:
         """Under `pmap` this also finds a failed start, which traced keys would hide."""
         if self._spare is None and self._digest is not None:
-            with jax.core.eval_context():
+            with untransformed():
                 self._started(np.zeros(2, np.uint32), {})  # type: ignore[arg-type]
 
     def _begin(self, raw: jax.Array, params: dict[str, jax.Array]) -> tuple[State, Latent, dict]:
@@ -148,16 +149,31 @@ class Chains:
             )
 
 
+@contextmanager
+def untransformed() -> Iterator[None]:
+    """Step outside a `pmap`, whose mesh would stick to graphs that outlive it."""
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
 def _digest(sampler: DerivedSampler) -> int | None:
     """A number for the posterior, the same in every process; None if the data are traced."""
-    digest = hashlib.blake2s(digest_size=4)
-    for node in graph.ancestors([term.log for term in sampler.reading.terms]):
-        digest.update(node.op.encode())
-        if node.op == "constant" and node.known:
-            digest.update(np.asarray(node.value).tobytes())
-    parts = jax.tree.leaves((sampler.init, sampler.sweep))
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in parts)
-    return None if is_traced else int.from_bytes(digest.digest(), signed=True)
+    # Asking for the programs traces them, which is then not done under a later `pmap`.
+    if is_traced((sampler.init, sampler.warmup, sampler.sweep, sampler.values)):
+        return None
+    model, digest = sampler.reading, hashlib.blake2s(digest_size=4)
+    logs = [term.log for term in model.terms]
+    data = [node.value for node in graph.ancestors(logs) if node.op == "constant" and node.known]
+    # The density at one point stands for the code, whose own hash differs between processes.
+    with jax.core.eval_context():
+        densities = fold(logs, trial_point(model.sites))
+    for array in (*data, *densities):
+        digest.update(np.asarray(array).tobytes())
+    return int.from_bytes(digest.digest(), signed=True)
 
 
 def _either(flag: jax.Array, first: Any, second: Any, *args: Any) -> Any:

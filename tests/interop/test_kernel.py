@@ -85,6 +85,10 @@ for method in ("sequential", "parallel", "vectorized"):
     mcmc.run(KEY, y, init_params={"mu": np.array([-1.0, 1.0])})
     assert mcmc.chain_method == method
     found.append(draws_of(mcmc))
+    if method == "parallel":
+        mcmc.post_warmup_state, mcmc.progress_bar = mcmc.last_state, False
+        mcmc.run(KEY, y + 5)
+        assert_moments(draws_of(mcmc), *exact(y + 5))
     with pytest.raises(ModelError, match="Site 'y'"):
         mcmc.run(KEY, np.append(Y, np.inf))
     with pytest.raises(ModelError, match="starting points"):
