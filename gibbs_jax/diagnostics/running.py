@@ -57,6 +57,9 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
     def __iter__(self) -> Iterator[str]:
         return iter(self.sums)
 
+    def __contains__(self, site: object) -> bool:
+        return site in self.sums
+
     def __len__(self) -> int:
         return len(self.sums)
 

@@ -49,8 +49,8 @@ def advance(
     assert fit.sampler is not None
     sweep, checkpoint = fit.sampler.sweep, None
     if settings.checkpoint is not None:
-        checkpoint = Checkpoint(settings.checkpoint, settings.checkpoint_seconds, team)
-        fit = checkpoint.resumed(fit, chain)
+        checkpoint = Checkpoint(settings.checkpoint, settings.checkpoint_seconds, team, chain)
+        fit = checkpoint.resumed(fit)
     if fit.superchains:
         chain = with_shared_starts(chain, fit.num_chains // fit.superchains)
     run = _Run(fit, chain, checkpoint)
@@ -71,8 +71,8 @@ def advance(
                 if checkpoint and runner.position.iteration:
                     checkpoint.write(run.snapshot(runner))
                 raise
-        check_rounding(fit.sampler, chain, runner)
         fit = run.snapshot(runner)
+        check_rounding(fit.sampler, chain, runner)  # A fit that fails must not look finished.
         if checkpoint:
             checkpoint.write(fit)
         return fit, Findings(moving_sites(chain, runner.moves), run.not_finite | runner.not_finite)

@@ -34,17 +34,20 @@ def check_checkpoint(path: Any, seconds: Any) -> None:
 class Checkpoint:
     """Of several processes, all read the file and the leading one writes it."""
 
-    def __init__(self, path: PathLike, seconds: float, team: Team) -> None:
+    def __init__(self, path: PathLike, seconds: float, team: Team, chain: Chain) -> None:
+        self._chain = chain
+        self._seen: tuple[int, int] | None = None
         # A step or a notebook may change the working directory during the run.
         self._path, self._seconds, self._team = Path(path).expanduser().absolute(), seconds, team
         self._due = time.monotonic() + seconds
         self._written: tuple[int, bool] | None = None
         self._has_failed = False
 
-    def resumed(self, fit: Fit, chain: Chain) -> Fit:
+    def resumed(self, fit: Fit) -> Fit:
         """`fit`, or the same run from the file if that has come further."""
-        if self._team.decide(self._path.is_file() and self._path.stat().st_size > 0):
-            saved = self._read(fit, chain)
+        self._seen = self._stamp()
+        if self._team.decide(self._seen is not None):
+            saved = self._read(fit)
             if saved.iterations >= fit.iterations:
                 self._written = saved.iterations, saved.interrupted
                 progress = "draws", "running", "last_state", "chain_keys", "iterations", "seconds"
@@ -66,24 +69,34 @@ class Checkpoint:
         if not self._team.leads or self._written == (fit.iterations, fit.interrupted):
             return
         try:
+            if self._stamp() not in (None, self._seen):  # Another run may have taken the name.
+                self._read(fit)
             write_fit(fit, self._path)
-        except OSError as error:
+            self._seen = self._stamp()
+        except (OSError, FileError, MismatchError) as error:
+            cause = str(getattr(error, "strerror", None) or error).removesuffix(_UNTOUCHED)
             if not (self._has_failed and fit.interrupted):
                 warnings.warn(
-                    f"The checkpoint was not updated. {error.strerror or error}. Any earlier one "
-                    "is whole, and no draw is lost: `fit.save` can write them elsewhere.",
+                    f"The checkpoint was not updated. {cause.rstrip('. ')}. The file is as it "
+                    "was, and no draw is lost: `fit.save` can write them elsewhere.",
                     stacklevel=2,
                 )
             self._has_failed = True
         else:
             self._written, self._has_failed = (fit.iterations, fit.interrupted), False
 
-    def _read(self, fit: Fit, chain: Chain) -> Fit:
+    def _stamp(self) -> tuple[int, int] | None:
+        """None where there is nothing to lose."""
+        if not self._path.is_file() or not (status := self._path.stat()).st_size:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+    def _read(self, fit: Fit) -> Fit:
         try:
             saved = read_fit(self._path)
         except FileError as error:
             raise FileError(f"{error} {_UNTOUCHED}") from error
-        if cause := _other_run(saved, fit, chain):
+        if cause := _other_run(saved, fit, self._chain):
             raise MismatchError(f"{self._path} holds another run: {cause}. {_UNTOUCHED}")
         if saved.iterations > fit.num_warmup + fit.num_requested * fit.thinning:
             raise MismatchError(

@@ -90,7 +90,12 @@ def _recipe(fit: Fit) -> Recipe:
 
 def _traced(fit: Fit, sampler: Sampler) -> Chain:
     names = sorted({*fit.draws, *(fit.running or ())})
-    return trace_chain(key_of(_recipe(fit)), sampler, fit.num_warmup > 0, names)
+    try:
+        return trace_chain(key_of(_recipe(fit)), sampler, fit.num_warmup > 0, names)
+    except ValueError as error:
+        if str(error).startswith("keep names"):
+            raise MismatchError(f"The fit was made with another sampler: its {error}") from None
+        raise
 
 
 def _difference(fit: Fit, sampler: Sampler, chain: Chain | None, now: Fingerprint) -> str | None:

@@ -1,5 +1,6 @@
 """What `sample` refuses before it starts, and what it warns about afterwards."""
 
+import sys
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,13 +87,19 @@ def allocate_draws(fit: Fit, chain: Chain) -> dict[str, np.ndarray]:
 
 def available_memory() -> int:
     """Free bytes on the machine, or within this container's limit if that is less."""
-    import psutil
+    if sys.platform != "linux":
+        import psutil
 
-    free = psutil.virtual_memory().available
+        return psutil.virtual_memory().available
+    free = _proc_bytes("/proc/meminfo", "MemAvailable")
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         if Path(path).exists() and (limit := Path(path).read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+            free = min(free, int(limit) - _proc_bytes("/proc/self/status", "VmRSS"))
     return free
+
+
+def _proc_bytes(path: str, name: str) -> int:
+    return 1024 * int(Path(path).read_bytes().split(f"{name}:".encode())[1].split()[0])
 
 
 class Findings(NamedTuple):

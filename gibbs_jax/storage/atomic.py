@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """
     with _temporary(path) as (target, temporary):
         with open(temporary, "xb") as file:
+            with suppress(OSError):  # Not every file system has locks.
+                _lock(file)
             if target.exists():
                 shutil.copymode(target, temporary)
             yield file
@@ -54,7 +57,8 @@ def _temporary(path: PathLike) -> Iterator[tuple[Path, Path]]:
     stem = f".gibbs-jax-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}"
     for stale in target.parent.glob(f"{stem}-*.tmp"):
         with suppress(OSError):
-            stale.unlink()
+            if not _is_in_use(stale):
+                stale.unlink()
     temporary = target.with_name(f"{stem}-{secrets.token_hex(4)}.tmp")
     try:
         yield target, temporary
@@ -65,3 +69,20 @@ def _temporary(path: PathLike) -> Iterator[tuple[Path, Path]]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def _lock(file: BinaryIO) -> None:
+    """The lock ends with its process. Windows needs none, as it deletes no file that is open."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _is_in_use(temporary: Path) -> bool:
+    try:
+        with open(temporary, "r+b") as file:
+            _lock(file)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

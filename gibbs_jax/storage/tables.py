@@ -39,7 +39,8 @@ def take_apart(value: Any) -> tuple[str, dict[str, Any]] | None:
     if is_a(value, "pandas.api.extensions", "ExtensionArray"):
         if str(value.dtype) == str((plain := np.asarray(value)).dtype):
             return "plain", {"values": plain}
-        items = np.where(value.isna(), None, np.asarray(value.astype(object)))
+        items = np.array(value.astype(object))
+        items[np.asarray(value.isna())] = None
         return "nullable", {"dtype": str(value.dtype), "items": items}
     if is_a(value, "polars", "DataFrame"):
         return "polars", {"columns": value.get_columns()}

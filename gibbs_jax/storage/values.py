@@ -49,14 +49,14 @@ def encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
         return {"$": kind} | {name: part(name, item) for name, item in fields.items()}
 
     kind = type(value)
-    if value is None or kind in (bool, int, str):
+    if _is_plain(value):
         return value
     if kind is float:
-        return value if math.isfinite(value) else tagged("float", text=repr(value))
+        return tagged("float", text=repr(value))
     if kind is complex:
         return tagged("complex", real=value.real, imag=value.imag)
     if kind is list:
-        return [x if type(x) is str else part(i, x) for i, x in enumerate(value)]
+        return [x if _is_plain(x) else part(i, x) for i, x in enumerate(value)]
     if kind is tuple:
         return tagged("tuple", items=list(value))
     if kind in (dict, OrderedDict):
@@ -99,6 +99,11 @@ def decode(value: Any, read: Callable[[str], np.ndarray]) -> Any:
                 return Unsaved("table that cannot be rebuilt here")
         case kind:
             return _BUILDERS[kind](**fields)
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    return value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value))
 
 
 def _segment(name: str) -> str:

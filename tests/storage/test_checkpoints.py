@@ -133,6 +133,13 @@ def test_a_full_disk_costs_neither_the_run_nor_the_last_checkpoint(path, whole, 
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_run_that_takes_the_name_meanwhile_is_not_overwritten(path, whole, monkeypatch):
+    monkeypatch.setattr(checkpoints, "check_writable", whole.save)
+    with pytest.warns(UserWarning, match="not updated.*another run: the key was 0"):
+        assert sample(1, WALKER, checkpoint=path).num_samples == 20
+    assert_same_run(gj.load(path), whole)
+
+
 def test_ever_slower_writes_keep_to_their_share_of_the_time(path, whole, monkeypatch):
     clock = {"sampling": 0.0, "writing": 0.0, "longest": 0.0, "writes": 0}
 
@@ -143,7 +150,7 @@ def test_ever_slower_writes_keep_to_their_share_of_the_time(path, whole, monkeyp
 
     monkeypatch.setattr(time, "monotonic", lambda: clock["sampling"] + clock["writing"])
     monkeypatch.setattr(checkpoints.Checkpoint, "write", write)
-    checkpoint = checkpoints.Checkpoint(path, 30, Team())
+    checkpoint = checkpoints.Checkpoint(path, 30, Team(), None)
     for _ in range(86_400):
         clock["sampling"] += 1
         checkpoint.write_if_due(lambda: whole)

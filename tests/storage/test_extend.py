@@ -148,6 +148,8 @@ def test_what_cannot_be_extended_says_why(tmp_path):
         gj.load(tmp_path / "fit").extend(5)
     with pytest.raises(MismatchError, match="hand-written Sampler"):
         gj.load(tmp_path / "fit", model=logit)
+    with pytest.raises(MismatchError, match="another sampler: its keep names 'n'"):
+        gj.load(tmp_path / "fit", model=gj.Sampler({"x": 0.0}, lambda key, state: state))
     with pytest.raises(ValueError, match="num_samples must be between 1"):
         fit.extend(0)
     with pytest.raises(ValueError, match=r"site 'n' have shape \(4, 5\)"):

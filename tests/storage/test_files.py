@@ -220,9 +220,16 @@ def test_the_next_write_removes_what_a_killed_one_left(path):
     with replacing(path.with_name("other")) as other, replacing(path) as file:
         pass
     Path(file.name).write_bytes(b"half a fit")
-    Path(other.name).write_bytes(b"another file's write, in progress")
+    Path(other.name).write_bytes(b"a part of another file")
     FIT.save(path)
     assert (Path(file.name).exists(), Path(other.name).exists()) == (False, True)
+
+
+def test_two_writes_at_once_both_succeed(path):
+    with replacing(path) as file:
+        FIT.save(path)
+        file.write(b"the later one")
+    assert path.read_bytes() == b"the later one"
 
 
 def test_a_link_and_the_permissions_are_kept(path):
