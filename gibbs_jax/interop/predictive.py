@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 from gibbs_jax import random
 from gibbs_jax.derive.reading.statement import read_statement, unwrapped
@@ -24,19 +26,42 @@ PURPOSE = "predictive draws"
 MAX_OBSERVATIONS = 20_000  # of one site in a picture
 MIN_REPLICATES, MAX_REPLICATES = 80, 400
 _SIMULATED_VALUES = 20_000_000
+# Common laws whose parameters go element by element, so that only what is shown is simulated.
+_BY_ELEMENT = (
+    *(dist.Normal, dist.StudentT, dist.Poisson, dist.NegativeBinomial2),
+    *(dist.BernoulliLogits, dist.BernoulliProbs, dist.BinomialLogits, dist.BinomialProbs),
+)
 
 
-def simulated(replay: Replay, names: list[str]) -> dict[str, Node]:
-    """A new value of each observed site, given its parents. An observed parent keeps its data."""
+def simulated(
+    replay: Replay, names: list[str], places: Mapping[str, np.ndarray] | None = None
+) -> dict[str, Node]:
+    """A new value of each observed site, whole or at flat `places`, given its parents.
+
+    An observed parent keeps its data.
+    """
 
     def draw(trace: dict[str, Any], key: jax.Array) -> dict[str, jax.Array]:
-        order = list(trace)
-        return {
-            name: _draw(random.fold_in(key, order.index(name)), trace[name], replay.observed[name])
-            for name in names
-        }
+        found = {}
+        for name in names:
+            parts = random.fold_in(key, list(trace).index(name)), trace[name], replay.observed[name]
+            found[name] = _draw(*parts) if places is None else _draw_at(places[name], *parts)
+        return found
 
     return replay.trace(draw, replay.reader.key)
+
+
+def _draw_at(
+    places: np.ndarray, key: jax.Array, site: dict[str, Any], observed: Observed
+) -> jax.Array:
+    base, shape = unwrapped(site["fn"])[0], observed.counted.shape
+    if type(base) not in _BY_ELEMENT:
+        return _draw(key, site, observed).ravel()[places]
+    chosen = {
+        name: jnp.broadcast_to(getattr(base, name), shape).ravel()[places]
+        for name in base.arg_constraints
+    }
+    return type(base)(**chosen, validate_args=False).sample(key)
 
 
 def _draw(key: jax.Array, site: dict[str, Any], observed: Observed) -> jax.Array:
@@ -62,10 +87,7 @@ def plot_predictive(fit: Fit, sites: Sites = None) -> Figure:
         wanted = replay.named(sites, PURPOSE, as_data=True)
         shown = {name: replay.observed[name] for name in wanted[:MAX_SITES]}
         places = {name: _sample_of(site.counted) for name, site in shown.items()}
-        nodes = replay.trace(
-            lambda _, values: {name: x.ravel()[places[name]] for name, x in values.items()},
-            simulated(replay, list(shown)),
-        )
+        nodes = simulated(replay, list(shown), places)
         affordable = _SIMULATED_VALUES // sum(site.counted.size for site in shown.values())
         count = int(np.clip(affordable, MIN_REPLICATES, MAX_REPLICATES))
         total = np.prod(next(iter(draws.values())).shape[:2])

@@ -55,6 +55,23 @@ def test_binary_data_show_a_wrong_slope_that_their_mean_would_hide():
     assert seen[0] > 0.75 and seen[-1] < 0.25
 
 
+@pytest.mark.parametrize(
+    "law",
+    [
+        lambda mean: dist.StudentT(30, mean, 1e-3),
+        lambda mean: dist.Laplace(mean, 1e-3),
+        lambda mean: dist.Binomial(mean.astype(int), logits=50.0),
+        pytest.param(lambda mean: dist.NegativeBinomial2(mean, 1e9), marks=pytest.mark.slow),
+    ],
+)
+def test_each_shown_observation_is_simulated_from_its_own_parameters(law):
+    means = 1e6 * np.arange(1, 7).reshape(2, 3)
+    y = np.where(means == 2e6, np.nan, means)
+    medians, seen = (line.get_ydata() for line in panel(lambda a: law(a * means), y).lines)
+    np.testing.assert_array_equal(seen, y[~np.isnan(y)])
+    np.testing.assert_allclose(medians, seen, rtol=1e-3)
+
+
 def test_what_cannot_be_simulated_is_refused():
     class Tilted(dist.Normal):
         def log_prob(self, value):
