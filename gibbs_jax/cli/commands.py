@@ -89,11 +89,13 @@ def _load(options: Namespace, needs_model: str | None) -> "gj.Fit":
             f"After {options.fit}, repeat them: {words or 'MODEL DATA [options]'}"
         )
     _use_cache(options)
-    if options.data is None:
-        return gj.load(options.fit, load_model(name))
-    problem = load_problem(options)
-    with problem.naming_rows():
-        return gj.load(options.fit, problem.model, problem.data)
+    model, data = (load_model(name), None) if options.data is None else load_problem(options)[:2]
+    try:
+        return gj.load(options.fit, model, data)
+    except ValueError as error:
+        if words:
+            error.add_note(f"{options.fit} was sampled from: {words}")
+        raise
 
 
 def _check_sites(sites: list[str] | None, stored: Sequence[str]) -> None:

@@ -33,7 +33,10 @@ class Layout(NamedTuple):
 
 
 def read_layout(lines: Iterable[str], names: Collection[str]) -> Layout:
-    """The header is the row with most of `names`. Titles above it and empty rows are skipped."""
+    """The header is the row with most of `names`. Titles above it and empty rows are skipped.
+
+    The lines end in a line feed, as Python gives them for a file with any line ends.
+    """
     lines = iter(lines)
     top = list(islice(lines, HEADER_WITHIN))
     if any("\0" in line for line in top):
@@ -44,10 +47,12 @@ def read_layout(lines: Iterable[str], names: Collection[str]) -> Layout:
     header = [" ".join(name.split()) for name in header]
 
     body, rows, skipped = io.BytesIO(), array("q"), []
-    gaps, blank = len(header) - 1, f'{delimiter}" \t\r\n\N{NO-BREAK SPACE}'
+    gaps, blank = len(header) - 1, f'{delimiter}" \t\n\N{NO-BREAK SPACE}'
     number, last = first + length, ""
     for line in lines:
         number += 1
+        if "\0" in line:  # pandas would end the cell there.
+            raise ValueError(f"row {number} has a NUL character. Save the file again as CSV.")
         # Most lines need no parsing: their delimiters are all outside quotes, and can be counted.
         if line.count(delimiter) == gaps and line.strip(blank) and _is_simple(line, delimiter):
             rows.append(number)
@@ -56,9 +61,11 @@ def read_layout(lines: Iterable[str], names: Collection[str]) -> Layout:
         row, length = _record(chain([line], lines), delimiter, number)
         # A lone "" is how a one-column table spells a missing value.
         if "".join(row).strip() or (line.strip() == '""' and not gaps):
-            _check_row(row, header, number, delimiter)
+            if length > 1 or len(row) != len(header):
+                _check_row(row, header, number, delimiter)
+                line = _line(row, len(header), delimiter)
             rows.append(number)
-            body.write((last := _line(row, len(header), delimiter)).encode())
+            body.write((last := line).encode())
         else:
             skipped.append(number)
         number += length - 1
@@ -66,7 +73,8 @@ def read_layout(lines: Iterable[str], names: Collection[str]) -> Layout:
     if not rows:
         raise ValueError(f"there are no rows of data under the header in row {first + 1}.")
     inner = [number for number in skipped if rows[0] < number < rows[-1]]
-    notes = [f"Skipped {len(inner)} empty rows, the first being row {inner[0]}."] if inner else []
+    advice = "" if gaps else " If a value is missing there, write NA."
+    notes = [f"Skipped empty rows: {len(inner)}, from row {inner[0]}.{advice}"] if inner else []
     layout = Layout(header, delimiter, body.getvalue(), rows, notes)
     _check_last_row(layout, next(_reader([last], delimiter)))
     return layout
@@ -78,7 +86,11 @@ def _reader(lines: Iterable[str], delimiter: str) -> Any:
 
 def _record(lines: Iterator[str], delimiter: str, number: int) -> tuple[list[str], int]:
     """The next row, and the number of lines that it takes."""
-    reader = _reader(lines, delimiter)
+
+    def past_the_end() -> str:
+        raise csv.Error("the file ends inside this row")
+
+    reader = _reader(chain(lines, iter(past_the_end, None)), delimiter)
     try:
         return next(reader), reader.line_num
     except csv.Error as error:
@@ -86,9 +98,6 @@ def _record(lines: Iterator[str], delimiter: str, number: int) -> tuple[list[str
 
 
 def _is_simple(line: str, delimiter: str) -> bool:
-    # pandas stops at a NUL, and may lose its place after a line that ends in CR alone.
-    if "\0" in line or line[-1] == "\r":
-        return False
     if '"' not in line:
         return True
     parts = line.split('"')
@@ -98,7 +107,7 @@ def _is_simple(line: str, delimiter: str) -> bool:
 def _line(row: list[str], width: int, delimiter: str) -> str:
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerow((row + [""] * width)[:width])
-    return text.getvalue()
+    return text.getvalue().replace("\0", "?")  # The later lines of a cell were not searched.
 
 
 def _find_header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
@@ -125,8 +134,6 @@ def _find_header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
 
 
 def _check_row(row: list[str], header: list[str], number: int, delimiter: str) -> None:
-    if any("\0" in cell for cell in row):
-        raise ValueError(f"row {number} has a NUL character. Save the file again as CSV.")
     later_lines = [part for cell in row for part in cell.splitlines()[1:]]
     if any(part.count(delimiter) == len(header) - 1 for part in later_lines):
         raise ValueError(f"row {number} has a quote that swallows the rows below it. Close it.")

@@ -1,5 +1,6 @@
 """The command's options."""
 
+import codecs
 import json
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
@@ -46,6 +47,14 @@ def _assignment(text: str) -> tuple[str, Any]:
 
 def _model(text: str) -> str:
     return name if (name := text.lower().replace("-", "_")) in READY else text
+
+
+def _encoding(text: str) -> str:
+    try:
+        name = codecs.lookup(text).name
+    except LookupError:
+        raise ArgumentTypeError(f"{text!r} is no encoding, such as cp1252 or utf-16") from None
+    return ENCODING if name == "utf-8" else name
 
 
 def _path(text: str) -> Path:
@@ -164,7 +173,7 @@ def _add_model(command: ArgumentParser, optional: bool) -> None:
     )
     add("--text", metavar="COLUMN", help="read a column as categories, as written", **REPEATED)
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or ,")
-    add("--encoding", default=ENCODING, help="of the data file (default UTF-8)")
+    add("--encoding", type=_encoding, default=ENCODING, help="of the data file (default UTF-8)")
 
     add = command.add_argument_group("model").add_argument
     add(

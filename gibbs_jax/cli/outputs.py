@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import gibbs_jax as gj
 from gibbs_jax.cli.messages import BAD_INPUT, INTERRUPTED, explained, reworded, tell
@@ -73,7 +73,7 @@ def deliver(fit: "gj.Fit", options: Namespace, saves: Sequence[Path | None]) -> 
 
 def _summary(fit: "gj.Fit", options: Namespace) -> str:
     """A fit from Python may have running summaries beside its draws, or in their place."""
-    tables = [fit.summary(options.sites)] if fit.draws or not fit.running else []
+    tables: list[Any] = [fit.summary(options.sites)] if fit.draws or not fit.running else []
     tables += [fit.running] if fit.running else []
     return "\n\n".join(x.to_text(max_rows=None) if options.all_rows else str(x) for x in tables)
 
@@ -93,6 +93,9 @@ def _plots(fit: "gj.Fit", options: Namespace) -> Iterator[tuple[str, "Figure"]]:
         return
     import jax
 
+    from gibbs_jax.derive.sampler import DerivedSampler
+
+    assert isinstance(fit.sampler, DerivedSampler)
     with jax.enable_x64(fit.dtype.itemsize == 8):
         updates = [site for block in fit.sampler.plan for site in block.sites]
     shown = fit.draws.keys() - fit.labels.hidden

@@ -42,7 +42,7 @@ def read_data(
         raise ValueError(f"{path}: {path.suffix} files cannot be read. Save the data as CSV.")
     names = wanted([])
     try:
-        with path.open(encoding=encoding, newline="") as file:
+        with path.open(encoding=encoding) as file:
             is_json = path.suffix.lower() == ".json"
             source = Document(file, decimal) if is_json else Table(file, names, decimal)
         # Given the wanted spellings, `y ~ .` cannot take a column Y for a predictor of y.

@@ -24,7 +24,7 @@ def write_and_die(fit, path, write=checkpoints.write_fit):
     if fit.num_samples:
         signal.raise_signal(signal.SIGKILL)
 
-checkpoints.write_fit = write_and_die
+checkpoints.write_fit, checkpoints.MAX_SHARE = write_and_die, 1
 gj.sample = functools.partial(gj.sample, checkpoint_seconds=0)
 gibbs_jax.cli.main(sys.argv[1:])
 """
@@ -87,6 +87,7 @@ def test_a_fit_or_checkpoint_of_other_data_is_refused_and_kept(command):
         f"{EXAMPLE} --checkpoint run.npz --seed 1": "--seed was",
         f"{EXAMPLE} --checkpoint run.npz --mu-0 3": "holds another run",
         "extend run.npz normal example --mu-0 3": "not made with this model",
+        "extend run.npz mixture example": "run.npz was sampled from: normal example",
         "extend run.npz --mu-0 3": "need MODEL and DATA",
         "summary counts.csv": "counts.csv",
     }.items():
