@@ -120,7 +120,7 @@ def _by_keyword(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, d
 def _same(arguments: Any, known: Any) -> bool | jax.Array:
     """Whether two sets of arguments are the same: a traced answer, if they are traced."""
     (leaves, tree), (known_leaves, known_tree) = map(jax.tree.flatten, (arguments, known))
-    if tree != known_tree:
+    if tree != known_tree:  # type: ignore[operator]
         return False
     pairs = [(x, y) for x, y in zip(leaves, known_leaves, strict=True) if x is not y]
     if not all(isinstance(x, jax.core.Tracer) and x.shape == np.shape(y) for x, y in pairs):

@@ -50,11 +50,11 @@ class Edition:
 class KernelState(NamedTuple):
     """With vectorised chains, every array has a leading chain axis."""
 
-    i: jax.Array  # The number of sweeps made.
+    i: Any  # The number of sweeps made.
     z: Latent  # Values as the model sees them, not unconstrained ones. They are only a report.
-    diverging: jax.Array  # Whether a step of the last sweep diverged or failed.
+    diverging: Any  # Whether a step of the last sweep diverged or failed.
     memory: dict[str, Any]  # The sampler's own state, tuning included.
-    digest: jax.Array  # Of the model and data that `memory` is for.
-    num_warmup: jax.Array
+    digest: Any  # Of the model and data that `memory` is for.
+    num_warmup: Any
     rng_key: jax.Array
     edition: Edition

@@ -116,7 +116,7 @@ def _coda_lines(values: np.ndarray, iterations: np.ndarray) -> Iterator[bytearra
     dtype, step = _wide_type(values), max(1, BLOCK_VALUES // len(values))
     for first in range(0, values.shape[1], step):
         block = values[:, first : first + step].T
-        pairs = np.empty((*block.shape, 2), dtype)
+        pairs: np.ndarray = np.empty((*block.shape, 2), dtype)
         pairs[..., 0], pairs[..., 1] = iterations, block
         for start in range(0, block.size, BLOCK_VALUES):
             # Changing bytes in place is faster than `bytes.replace`.
