@@ -5,6 +5,7 @@ shows what the arithmetic loses. The other weighs those sweeps' draws under the 
 given and as rounded, which shows what was lost before any arithmetic.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from gibbs_jax.engine.compiling import Recent, options
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
-from gibbs_jax.engine.state import is_float, named_leaves, with_keys
+from gibbs_jax.engine.state import is_key, named_leaves, with_keys
 from gibbs_jax.engine.step import Key, State, is_bookkeeping
 from gibbs_jax.engine.tracing import MAX_ITERATIONS, Chain, Phase
 from gibbs_jax.engine.widening import in_float64
@@ -31,6 +32,7 @@ MAX_USUAL_ERROR = 0.02
 MAX_MEAN_ERROR = 0.15  # About the share of accept-reject decisions that rounding may reverse.
 MAX_LOG_DENSITY_ERROR = 0.05  # Its sd over draws. A shift of that many sds in a mean gives this.
 _MAX_ELEMENTS = 2**14  # compared in one site
+_CONSTANT = 1e-6  # float64 has 2e-9 of the rounding of float32.
 _POINTS = 8  # at which the log density is compared
 _compiled = Recent(16)
 _REMEDY = (
@@ -53,71 +55,83 @@ def check_rounding(
     if jax.config.jax_enable_x64:
         return
     stacked = runner.stacked(lambda group: (group.key, group.state))
-    narrow, wide = _sweeps(chain.sampling, runner.platform)
-    data = jax.device_put(chain.sampling)
+    narrow, wide = _sweeps(chain, runner.platform)
+    programs = jax.device_put((chain.sampling, chain.keep))
     for number in chains:
         own = jax.tree.map(lambda leaf, number=number: leaf[number], stacked)
         key, state = with_keys(jax.device_put(own), chain.sampling.step.code.inputs)
-        path, exact, points = [_sites(state)], [], []
-        for sweep in range(SWEEPS):
+        moving, rounded, exact, points = _sites(state), [], [], []
+        for sweep in range(SWEEPS + 1):
             iteration = np.int32(MAX_ITERATIONS + sweep)  # No chain gets so far.
             with jax.enable_x64(True):
-                exact.append(_sites(wide(data, key, iteration, state)))
-            state = narrow(data, key, iteration, state)
-            path.append(_sites(state))
+                exact.append(_sites(*wide(*programs, key, iteration, state)))
+            state, kept = narrow(*programs, key, iteration, state)
+            rounded.append(_sites(state, kept))
             points += [state] if (sweep + 1) % (SWEEPS // _POINTS) == 0 else []
         if hasattr(sampler, "reading"):
             _compare_data(sampler, points)
-        for name in path[0]:
-            columns = (np.stack([sites[name] for sites in run]) for run in (path, exact))
-            _compare_sweeps(name, number, *columns)
+        for name in rounded[0]:
+            paths = (np.stack([sites[name] for sites in run]) for run in (rounded, exact))
+            _compare_sweeps(name, number, name in moving, *paths)
 
 
-def _sweeps(phase: Phase, platform: str) -> tuple[Callable[..., State], Callable[..., State]]:
-    """One sweep from any state, compiled in each width."""
-    key, state = jax.tree.map(_example, phase.step.code.inputs)
-    examples = phase, key, jax.ShapeDtypeStruct((), np.int32), state
+def _sweeps(chain: Chain, platform: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """One sweep from any state and the values kept from it, compiled in each width."""
+    key, state = jax.tree.map(_example, chain.sampling.step.code.inputs)
+    examples = chain.sampling, chain.keep, key, jax.ShapeDtypeStruct((), np.int32), state
 
-    def narrow(phase: Phase, key: Key, iteration: jax.Array, state: State) -> State:
-        return phase.step(fold_in(key, iteration), phase.prepare(state))
-
-    def wide(phase: Phase, key: Key, iteration: jax.Array, state: State) -> State:
-        return in_float64(phase.step, fold_in(key, iteration), in_float64(phase.prepare, state))
+    def sweep(
+        call: Any, phase: Phase, keep: Program, key: Key, iteration: Any, state: State
+    ) -> Any:
+        state = call(phase.step, fold_in(key, iteration), call(phase.prepare, state))
+        return state, call(keep, state)
 
     def build() -> tuple[Any, Any]:
         chosen = options(platform, one_thread=True)
-        first = jax.jit(on_platform(platform, narrow)).lower(*examples).compile(chosen)
+        narrow = jax.jit(on_platform(platform, partial(sweep, operator.call))).lower(*examples)
+        first = narrow.compile(chosen)
         with jax.enable_x64(True):
-            return first, jax.jit(wide).lower(*examples).compile(chosen)
+            return first, jax.jit(partial(sweep, in_float64)).lower(*examples).compile(chosen)
 
     setting = platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable
-    return _compiled.get((jax.tree.structure(phase), setting), build)
+    return _compiled.get((jax.tree.structure(examples[:2]), setting), build)
 
 
 def _example(node: Node) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(node.shape, node.dtype)
 
 
-def _sites(state: State) -> dict[str, np.ndarray]:
-    """The sites of a state, flat, with evenly spaced elements standing for a large one."""
+def _sites(state: State, kept: Any = None) -> dict[str, np.ndarray]:
+    """Sites and kept values, flat, with evenly spaced elements standing for a large one."""
     found = {}
-    for name, leaf in named_leaves(state).items():
-        if not is_bookkeeping(name) and (is_float(leaf) or np.issubdtype(leaf.dtype, np.integer)):
+    for name, leaf in (named_leaves(state) | (kept or {})).items():
+        if not is_bookkeeping(name) and not is_key(leaf):
             flat = np.ravel(jax.device_get(leaf))
             found[name] = flat[:: flat.size // _MAX_ELEMENTS + 1].astype(np.float64)
     return found
 
 
-def _compare_sweeps(name: str, number: int, path: np.ndarray, exact: np.ndarray) -> None:
+def _compare_sweeps(
+    name: str, number: int, moves_itself: bool, path: np.ndarray, exact: np.ndarray
+) -> None:
     """`path` is a float32 chain, and `exact` is where float64 goes from each of its points."""
-    before, after = path[:-1], path[1:]
+    before, after = path[:-1] if moves_itself else exact[:-1], path[1:]
+    exact = exact[1:]
     with np.errstate(all="ignore"):
         # Beyond float32's range, a derived sweep goes by the logs that it keeps.
         size = np.finfo(np.float32)
         agree = (after == exact) | (np.isinf(after) & (np.abs(exact) > size.max))
         agree |= np.isnan(after) & np.isnan(exact)
         moves = np.nan_to_num(np.abs(exact - before), nan=0, posinf=0).mean(axis=0)
-        errors = np.where(agree, 0, np.fmin(np.abs(after - exact) / moves, 1))
+        gaps = np.where(agree, 0, np.abs(after - exact))
+        if not moves_itself:
+            # Nothing depends on a kept value, so it may be constant, as a sum of shares is, or be
+            # a probability that rounds to 0 or 1.
+            agree |= moves <= _CONSTANT * gaps.mean(axis=0)
+            agree |= (np.abs(exact) < size.tiny) | (
+                (np.abs(exact - 0.995) <= 0.005) & (gaps < 1e-6)
+            )
+        errors = np.where(agree, 0, np.fmin(gaps / moves, 1))
     usual, mean = np.median(errors, axis=0), errors.mean(axis=0)
     if not errors.size or (usual.max() <= MAX_USUAL_ERROR and mean.max() <= MAX_MEAN_ERROR):
         return

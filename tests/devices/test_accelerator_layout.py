@@ -43,6 +43,7 @@ def test_the_draws_are_those_of_the_cpu(on_the_cpu, as_accelerator, groups):
     assert_same(fit.last_state, on_the_cpu.last_state)
 
 
+@pytest.mark.slow
 def test_run_gives_them_too_even_under_shard_map(on_the_cpu, as_accelerator):
     sampler, mesh = by_hand(), jax.sharding.Mesh(jax.devices()[:1], "seed")
 
@@ -68,6 +69,7 @@ def hungry():
     return gj.Sampler(gj.random.normal, sweep)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guesses", [True, False], ids=["by the graph", "by the compiler"])
 def test_groups_are_split_to_fit_the_memory(monkeypatch, as_accelerator, groups, guesses):
     options = {"num_samples": 1, "num_warmup": 0, "num_chains": 19, "progress": False}

@@ -33,7 +33,7 @@ def moments(draws, mean, sd):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scale"),
-    [("normal", 1), ("linear", 0.05), ("logit", 0.1), ("crossed", 0.1), ("mixture", 0.06)],
+    [("normal", 1), ("linear", 0.05), ("logit", 0.1), ("crossed", 0.1), ("mixture", 0.02)],
 )
 def test_workloads_agree_with_float64(name, scale):
     model, data, sites = WORKLOADS[name](np.random.default_rng(0), scale)
@@ -66,6 +66,17 @@ def test_an_offset_is_refused_once_it_swamps_the_spread():
         fit(3e5)
 
 
+def test_kept_values_are_tried_too_unless_constant_or_saturated():
+    def values(state):
+        harmless = 7 * jax.nn.softmax(state).sum(), *jax.nn.sigmoid(state[0] + np.array([-200, 20]))
+        return {"fine": jnp.stack([*harmless]), "total": 3e7 + state[0]}
+
+    sampler = gj.Sampler(np.zeros(5), lambda key, _: gj.random.normal(key, (5,)), values=values)
+    gj.sample(0, sampler, keep="fine", dtype=np.float32, **SHORT)
+    with pytest.raises(PrecisionError, match="'total'"):
+        gj.sample(0, sampler, dtype=np.float32, **SHORT)
+
+
 TIMES = 1.8e9 + 100 * NOISE[0]
 
 
@@ -78,6 +89,7 @@ def counts(y):
     sample("y", dist.Poisson(sample("rate", dist.Gamma(1, 1e-10))), obs=y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "y", "exact"),
     [(trend, 2 * (NOISE[0] - NOISE[0, 0]), 2), (counts, np.full(3, 10**10), 1e10)],

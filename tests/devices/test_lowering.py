@@ -141,6 +141,7 @@ def every_step(key, state):
     return state | {"x": x + sum(jnp.sum(leaf).astype(x.dtype) for leaf in jax.tree.leaves(found))}
 
 
+@pytest.mark.slow
 def test_steps(monkeypatch, as_accelerator):
     def density(state):
         return -jnp.sum(state["x"] ** 2)

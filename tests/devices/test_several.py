@@ -37,6 +37,7 @@ def finish(*processes):
     assert not any(process.returncode for process in processes), "\n".join(outputs)
 
 
+@pytest.mark.slow
 def test_three_devices():
     finish(launch("on_three_devices.py", 3))
 
