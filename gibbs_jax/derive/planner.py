@@ -62,7 +62,7 @@ def plan(model: Model, held: Collection[str], given: Collection[str], textbook: 
         if not textbook:
             augmented, others = _by_augmentation(others, terms, families)
             exact += augmented
-        updates = exact + _fallbacks(others, terms) + regressions
+        updates = exact + _fallbacks(others, terms, [*filter(is_effect, sites)]) + regressions
         if not textbook:
             updates = _with_moves(sites, terms, updates)
         result.sweep += [centring.Centred(updates, scalings)] if scalings else updates
@@ -243,7 +243,9 @@ def _independent(site: Site, terms: Sequence[Term]) -> bool:
     return site.kind == "real" and site.size > 1 and Slice(site, terms).schedule.independent
 
 
-def _fallbacks(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update]:
+def _fallbacks(
+    sites: Sequence[Site], terms: Sequence[Term], effects: Sequence[Site]
+) -> list[Update]:
     """Updates that need nothing but the log density."""
     updates: list[Update] = []
     coupled = []
@@ -253,7 +255,11 @@ def _fallbacks(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update]:
             continue
         single = Slice(site, terms) if site.kind == "real" else None
         many = site.size > gaussian.SMALL_SITE or is_effect(site)
-        if single and single.schedule.independent and (single.cheap or many):
+        if (
+            single
+            and single.schedule.independent
+            and (single.cheap or many or _only_scales(site, effects, terms))
+        ):
             updates.append(single)
         elif (
             site.family == "MultivariateNormal"
@@ -274,6 +280,13 @@ def _fallbacks(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update]:
         else:
             updates += [_without_gradient(site, terms) for site in group]
     return updates
+
+
+def _only_scales(site: Site, effects: Sequence[Site], terms: Sequence[Term]) -> bool:
+    """Whether a scalar scales effects and meets no data. No one step size suits such a funnel."""
+    scaled = any(site.variable in effect.parameters["scale"].variables for effect in effects)
+    places = {term.place.name for term in touching(terms, site)}
+    return scaled and site.size == 1 and places <= {site.name, *names(effects)}
 
 
 def _without_gradient(site: Site, terms: Sequence[Term]) -> Update:

@@ -72,6 +72,14 @@ def local_level(y):
     sample("y", dist.Normal(normal("mu") + level, sd("e")), obs=y)
 
 
+@rule(np.zeros(24), s="slice", t="slice", chance="slice")
+def correlated_effects(y):
+    s, t, cor = sd("s"), sd("t"), 2 * sample("chance", dist.Beta(3, 3)) - 1
+    a = normal("a", 6, s)
+    b = sample("b", dist.Normal(cor * t / s * a, t * jnp.sqrt(1 - cor**2)))
+    sample("y", dist.Normal(a[groups(6, 24)] + b[groups(6, 24)] * X[:24, 0], 1), obs=y)
+
+
 @rule(np.zeros(20), x="conjugate truncated normal")
 def coloured_normals(y):
     x = sample("x", dist.HalfNormal(1).expand([70]))
