@@ -6,6 +6,8 @@ from pathlib import Path
 import jax
 import pytest
 
+import gibbs_jax as gj
+
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,3 +34,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_reference_lists_every_public_name_and_the_readme_every_page():
+    reference, readme = (ROOT / "docs/reference.md").read_text(), PAGES[0].read_text()
+    assert [name for name in gj.__all__ if not re.search(f"`{name}[`(]", reference)] == []
+    assert all(getattr(gj, name) for name in gj.__all__)
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
