@@ -59,7 +59,8 @@ def probe_model(model: "Model", state: State) -> Probes:
 
 def probe_sweep(chain: Chain, chain_keys: np.ndarray, state: State) -> Probes:
     """The state and the kept values after one sweep from the first chain, and from the last."""
-    step, rows = chain.sampling.step, {}
+    step = chain.sampling.step
+    rows: dict[str, list[Any]] = {}
     tree: Any = jax.tree.structure(step.code.inputs[1])
     for number in (0, -1):
         leaves = (state[name][number] for name in named_leaves(step.code.inputs[1]))

@@ -143,7 +143,8 @@ def _trace_sites(
 
 
 def _recipe(key: Any, sampler: Any, chain: Chain) -> Recipe:
-    function, name, options = sampler.model, None, {"init": {}, "textbook": False}
+    function, name = sampler.model, None
+    options: dict[str, Any] = {"init": {}, "textbook": False}
     if function is not None:
         while hasattr(function, "func"):
             function = function.func

@@ -90,7 +90,7 @@ def decode(value: Any, read: Callable[[str], np.ndarray]) -> Any:
             return fields
         case "array":
             array = read(fields["member"])
-            was = fields.get("was")
+            was = fields.get("was", "")
             return array[()] if was == "scalar" else array.view(_MARKED.get(was, np.ndarray))
         case kind if kind in tables.BUILDERS:
             try:
