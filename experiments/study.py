@@ -37,7 +37,9 @@ def panels(count: int, width: float = 4.4) -> tuple[Figure, list]:
 
 def hand_in(table: pd.DataFrame, figure: Figure, folder: Path, script: str) -> pd.DataFrame:
     """Print the table, and write the figure under the script's name."""
-    print(table.to_string(float_format=lambda x: f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}"))
+    print(
+        table.to_string(na_rep="", float_format=lambda x: f"{x:,{'.0f' if x >= 1000 else '.4g'}}")
+    )
     path = folder / f"{Path(script).stem}.png"
     figure.savefig(path, dpi=100)
     print(f"\nWrote {path}")

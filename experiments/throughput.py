@@ -1,7 +1,7 @@
 """How many sweeps a second do all chains make together, as their number grows?
 
 Runs two workloads through `gj.sample`, in float64 on the default device, keeping one sweep in 16.
-Times leave out compilation and warm-up, and each is the better of two runs.
+Each chain makes at least 1,024 sweeps. Times leave out compilation and warm-up.
 """
 
 import warnings
@@ -15,22 +15,22 @@ from workloads import WORKLOADS
 import gibbs_jax as gj
 
 THINNING = 16
+LEAST_DRAWS = 64
 # How many times fewer sweeps a workload gets, so that its runs take about as long.
 COST = {"normal": 1, "pumps": 32}
 
 
 def measure(seed: int, workload: str, chains: int, sweeps: int) -> dict[str, float]:
     model, data, (site, *_) = WORKLOADS[workload](np.random.default_rng(seed))
-    count = max(1, sweeps // (COST[workload] * THINNING * chains))
+    count = max(LEAST_DRAWS, sweeps // (COST[workload] * THINNING * chains))
     lengths = {"num_samples": count, "num_chains": chains, "num_warmup": 50, "thinning": THINNING}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", gj.ConvergenceWarning)  # Many chains are short ones.
-        fits = [gj.sample(seed, model, data, keep=site, progress=False, **lengths) for _ in (0, 1)]
-    seconds = min(fit.seconds.sampling for fit in fits)
+        fit = gj.sample(seed, model, data, keep=site, progress=False, **lengths)
     # The mean shows that every layout samples the same posterior.
     return {
-        f"{workload} sweeps/s": chains * count * THINNING / seconds,
-        f"mean {site}": fits[0].draws[site].mean(),
+        f"{workload} sweeps/s": chains * count * THINNING / fit.seconds.sampling,
+        f"mean {site}": fit.draws[site].mean(),
     }
 
 
@@ -38,7 +38,7 @@ def main(arguments: list[str] | None = None) -> pd.DataFrame:
     options = study.parse(
         arguments,
         __doc__,
-        size=(2**22, 2**12, "sweeps of the normal model in a run, over all chains"),
+        size=(2**23, 2**12, "sweeps of the normal model in a run, over all chains"),
         chains=(4096, 1, "the most chains; their number goes up in fours"),
     )
     counts = [4**power for power in range((options.chains.bit_length() + 1) // 2)]

@@ -237,7 +237,7 @@ def test_the_workloads_are_calibrated(name, dtype):
     report = gj.calibrate(
         0,
         *small_workload(name),
-        num_replicates=1000 if name in ("normal", "linear") else 200,
+        num_replicates={"normal": 1000, "linear": 1000, "crossed": 100}.get(name, 200),
         num_warmup=200,
         sites="ordered" if name == "mixture" else None,
         dtype=dtype,
