@@ -78,6 +78,7 @@ class Parts(NamedTuple):
     mean: Distribution
     sigma: Distribution | None
     guess: Splits
+    times: np.ndarray | None
 
 
 def broken_series(parts: Parts, present: Array, y: Array | None = None) -> None:
@@ -93,7 +94,10 @@ def broken_series(parts: Parts, present: Array, y: Array | None = None) -> None:
         guess = Parameter(parts.mean, mean, sd / jnp.sqrt(jnp.maximum(count, 1e-2)))
         means = guess.centre + guess.unit * guess.sample("_mean")
     report(change=split + 1, mean=means, difference=means[1] - means[0])
-    report(**({} if sigma is None else {"sigma": sigma}))
+    if parts.times is not None:
+        report(change_time=jnp.asarray(parts.times)[split + 1])
+    if sigma is not None:
+        report(sigma=sigma)
     numpyro.sample("y", Broken(split, means, sigma, present), obs=y)
 
 
@@ -112,7 +116,8 @@ def change_point(
         y: An array, or the name of a column of `data`.
         data: A pandas or polars frame, or a dict of columns.
         family: "normal", with one `sigma` throughout, or "poisson".
-        time: The rows' times, given in the same way as `y`.
+        time: The rows' times, given in the same way as `y`. If they are numbers, `change_time`
+            is that of the first row after the change.
         priors: NumPyro distributions, or text, for `mean` and `sigma`.
     """
     if family not in ("normal", "poisson"):
@@ -133,9 +138,9 @@ def change_point(
         mean = chosen.take("mean", dist.Normal(series.centre, WIDTH * spread))
         sigma = chosen.take("sigma", dist.Exponential(1 / series.sd))
         names.working("sigma")
-    names.working("split"), names.working("mean")
+    for name in ("split", "mean"):
+        names.working(name)
     names.axis("segment", ["before", "after"], ["mean"])
     names.axis("time", series.times(names) or (), ["y"])
-    return names.attach(
-        ReadyModel(broken_series, Parts(mean, sigma, guess), **arrays), chosen.words()
-    )
+    model = ReadyModel(broken_series, Parts(mean, sigma, guess, series.numeric_times()), **arrays)
+    return names.attach(model, chosen.words())

@@ -17,6 +17,7 @@ from gibbs_jax.models._ready import Names, listed, report
 BLOCK = 4096  # Rows at a time, which keeps the work in the cache and needs no copy of the design.
 ROUNDING = 1e3 * np.finfo(float).eps  # A column must stand this far clear of its rounding error.
 MAX_LISTED = 12
+SITES = ("intercept", "beta", "sigma", "df", "tau", "slab", "inclusion")
 
 
 class Scale(NamedTuple):
@@ -166,8 +167,7 @@ class Coefficients:
 
 def _bare(name: str) -> list[str]:
     """A coefficient goes by its column's name too, unless a site has that name."""
-    sites = ("intercept", "beta", "sigma", "df", "tau", "slab", "inclusion")
-    return [] if name in sites or name.startswith(("sd_", "cor_")) else [name]
+    return [] if name in SITES or name.startswith(("sd_", "cor_")) else [name]
 
 
 def _spreads(matrix: np.ndarray, centres: np.ndarray, columns: Sequence[str]) -> np.ndarray:

@@ -1,13 +1,14 @@
 """Normal components among which each row chooses: independently, or along a Markov chain.
 
-The prior treats components alike, so chains number them differently. The hidden sites hold each
-chain's own numbering, and the reported ones are sorted by mean in every draw.
+The prior treats components alike, so their numbering is arbitrary. They are reported in the order
+of their means, on which chains can be compared.
 """
 
 from __future__ import annotations
 
+import math
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +22,26 @@ from gibbs_jax.models._ready import Names, ReadyModel, report, whole_number
 from gibbs_jax.models._series import Series, stored
 
 MAX_COMPONENTS = 20
+# With 1, a component may all but vanish, and the posterior gains a mode at every few close rows.
+WEIGHT_CONCENTRATION = 4.0
+
+
+class Ascending(dist.Distribution):
+    """Independent draws from `base_dist`, sorted."""
+
+    arg_constraints: ClassVar = {}
+    pytree_data_fields = ("base_dist",)
+    support = dist.constraints.ordered_vector
+
+    def __init__(self, base_dist: dist.Distribution, size: int) -> None:
+        self.base_dist = base_dist
+        super().__init__(event_shape=(size,))
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        return jnp.sort(self.base_dist.sample(key, sample_shape + self.event_shape))
+
+    def log_prob(self, value: Array) -> Array:
+        return self.base_dist.log_prob(value).sum(axis=-1) + math.lgamma(self.event_shape[0] + 1)
 
 
 class Components(NamedTuple):
@@ -29,26 +50,25 @@ class Components(NamedTuple):
     sigma: Parameter
     chances: dist.Distribution
 
-    def sample(self) -> tuple[Array, Array, Array]:
-        """Means and sds in the data's units, and the order that sorts them."""
-        mean = self.mean.centre + self.mean.unit * self.mean.sample("_mean", (self.size,))
-        sigma = self.sigma.unit * self.sigma.sample("_sigma", (self.size,))
-        order = jnp.argsort(mean)
-        report(mean=mean[order], sigma=sigma[order])
-        return mean, sigma, order
-
 
 def normal_mixture(parts: Components, rows: int, y: Array | None = None) -> None:
-    mean, sigma, order = parts.sample()
-    weight = numpyro.sample("_weight", parts.chances)
-    report(weight=weight[order])
+    """The rows' labels are summed out, so that there are none to store."""
+    working = numpyro.sample("_mean", Ascending(parts.mean.law, parts.size))
+    mean = parts.mean.centre + parts.mean.unit * working
+    sigma = parts.sigma.unit * parts.sigma.sample("_sigma", (parts.size,))
+    report(mean=mean, sigma=sigma)
+    weight = numpyro.sample("weight", parts.chances)
     with numpyro.plate("observation", rows):
         law = dist.MixtureSameFamily(dist.Categorical(weight), dist.Normal(mean, sigma))
         numpyro.sample("y", law, obs=y)
 
 
 def hidden_markov(parts: Components, present: Array, y: Array | None = None) -> None:
-    mean, sigma, order = parts.sample()
+    """The hidden sites are in each chain's own numbering, which keeps the means conjugate."""
+    mean = parts.mean.centre + parts.mean.unit * parts.mean.sample("_mean", (parts.size,))
+    sigma = parts.sigma.unit * parts.sigma.sample("_sigma", (parts.size,))
+    order = jnp.argsort(mean)
+    report(mean=mean[order], sigma=sigma[order])
     transition = numpyro.sample("_transition", parts.chances.expand([parts.size]))
     first = numpyro.sample("_first", dist.Categorical(np.full(parts.size, 1 / parts.size)))
 
@@ -75,7 +95,13 @@ def mixture(y: Any, data: Any = None, *, components: int = 2, priors: Given = No
     for note in series.table.drop(~series.present, f"{series.name} is missing"):
         names.notes.append(note)
         warnings.warn(note, stacklevel=2)
-    parts = _components(series, size, "weight", chosen, names)
+    parts = _components(series, size, "weight", WEIGHT_CONCENTRATION, chosen, names)
+    if parts.mean.prior.support is not dist.constraints.real:
+        raise ValueError("The prior for 'mean' must have no bounds. Use one such as Normal(0, 5).")
+    # Working means of 0, 1, 2 and so on, near which chains start, are then spread over the data.
+    low, high = np.quantile(series.known, [0.5 / size, 1 - 0.5 / size])
+    step = float(high - low or series.sd) / (size - 1)
+    parts = parts._replace(mean=Parameter(parts.mean.prior, float(low), step))
     names.axis("component", range(size), ["mean", "sigma", "weight"])
     names.dims["y"] = ("observation",)
     model = ReadyModel(normal_mixture, parts, len(series.known), y=series.known)
@@ -91,7 +117,8 @@ def hmm(
     """
     size = whole_number("states", states, 2, MAX_COMPONENTS)
     series, chosen, names = Series(y, data, time, size + 1), Priors(priors), Names()
-    parts = _components(series, size, "transition", chosen, names)
+    parts = _components(series, size, "transition", 1.0, chosen, names)
+    names.working("transition")
     names.axis("regime", range(size), ["mean", "sigma", "transition"])
     names.axis("next_regime", range(size), ["transition"])
     names.axis("time", series.times(names) or (), ["state", "y"])
@@ -101,13 +128,15 @@ def hmm(
     return names.attach(model, chosen.words())
 
 
-def _components(series: Series, size: int, site: str, priors: Priors, names: Names) -> Components:
+def _components(
+    series: Series, size: int, site: str, concentration: float, priors: Priors, names: Names
+) -> Components:
     mean = priors.take("mean", dist.Normal(series.centre, WIDTH * series.sd))
     # Flat at small scales, so that it does not widen a narrow component.
     default = dist.TruncatedNormal(0.0, series.sd, low=series.least_sd)
     sigma = priors.take("sigma", default)
-    chances = priors.take(site, dist.Dirichlet(np.ones(size)))
-    for name in ("mean", "sigma", site):
+    chances = priors.take(site, dist.Dirichlet(np.full(size, concentration)))
+    for name in ("mean", "sigma"):
         names.working(name)
     return Components(
         size, Parameter(mean, series.centre, series.sd), Parameter(sigma, 0.0, series.sd), chances

@@ -11,7 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from gibbs_jax.models._coefficients import ROUNDING, Scale
+from gibbs_jax.models._coefficients import ROUNDING, SITES, Scale
 from gibbs_jax.models._design import Encoder, Grouping
 from gibbs_jax.models._formula import Formula, GroupTerm
 from gibbs_jax.models._priors import Parameter, Priors
@@ -21,6 +21,8 @@ from gibbs_jax.models._table import Table
 INTERCEPT = "intercept"
 MAX_COLUMNS = 8
 LKJ_CONCENTRATION = 2.0
+# A group's axis cannot share the name of a site or of another axis.
+TAKEN = {*SITES, "y", "included", "chain", "draw", "observation", "coefficient", "candidate"}
 
 
 class Effects:
@@ -86,7 +88,8 @@ class Effects:
             if len(block) > 1:
                 self._choose_correlations(block, centred, priors, names)
         self._mixing *= scale.unit
-        names.axis(self.name, self.grouping.levels, [f"effect_{self.name}"])
+        dim = f"{self.name}_level" if self.name in TAKEN else self.name
+        names.axis(dim, self.grouping.levels, [f"effect_{self.name}"])
         if not self.is_plain:
             names.axis(f"{self.name}_term", self.columns, [f"effect_{self.name}", sd_site])
         if self._partials:

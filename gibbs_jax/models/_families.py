@@ -12,7 +12,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.special import ndtr
 from numpyro.distributions import Distribution, constraints
 from scipy import special
 
@@ -20,6 +20,7 @@ from gibbs_jax.models._coefficients import ROUNDING, Scale
 from gibbs_jax.models._priors import Parameter, Priors
 from gibbs_jax.models._ready import Names, listed, report
 from gibbs_jax.models._table import Table, as_text
+from gibbs_jax.steps.links import log_ndtr
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -123,7 +124,8 @@ class CensoredNormal(Distribution):
         side = 1.0 * (value <= self.lower) - 1.0 * (value >= self.upper)
         z = (value - self.loc) / self.scale
         density = -(z**2 + np.log(2 * np.pi)) / 2 - jnp.log(self.scale)
-        return jnp.where(side == 0, density, log_ndtr(side * z))
+        beyond = log_ndtr(jnp.where(side == 0, 1, side * z))  # The 1 keeps gradients finite.
+        return jnp.where(side == 0, density, beyond)
 
 
 class Censored(Family):

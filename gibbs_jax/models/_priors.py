@@ -28,10 +28,14 @@ class Parameter(NamedTuple):
     centre: Any = 0.0
     unit: Any = 1.0
 
+    @property
+    def law(self) -> Distribution:
+        """The prior of x."""
+        return _standardised(self.prior, self.centre, self.unit)
+
     def sample(self, site: str, shape: tuple[int, ...] = ()) -> Array:
         """A statement for x. It returns x, and not the quantity."""
-        standard = _standardised(self.prior, self.centre, self.unit)
-        return numpyro.sample(site, standard.expand(shape) if shape else standard)
+        return numpyro.sample(site, self.law.expand(shape) if shape else self.law)
 
 
 def _standardised(prior: Distribution, centre: Any, unit: Any) -> Distribution:

@@ -56,6 +56,11 @@ class Series:
             )
         return {"y": np.where(self.present, self.values, self.known[0]), "present": self.present}
 
+    def numeric_times(self) -> np.ndarray | None:
+        if self._time is None or self.table.columns[self._time].dtype.kind not in "iuf":
+            return None
+        return np.array(self.table.numbers(self._time))
+
     def times(self, names: Names) -> list[str] | None:
         """The rows' times as text, once they are seen to be in order."""
         if (name := self._time) is None:
