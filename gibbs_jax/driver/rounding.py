@@ -1,13 +1,16 @@
 """Refusing a float32 run whose rounding matters, by repeating a little of it in float64.
 
-There are two trials. One makes the same sweeps with the same random numbers in both widths, which
-shows what the arithmetic loses. The other weighs those sweeps' draws under the model's data as
-given and as rounded, which shows what was lost before any arithmetic.
+There are three trials. The first makes the same sweeps with the same random numbers in both widths,
+which shows what the arithmetic loses. The second weighs those sweeps' draws under the model's data
+as given and as rounded, which shows what was lost before any arithmetic. The third, for chains that
+creep, asks whether the sampler that is derived for float64 would stride from the same points.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -31,9 +34,14 @@ SWEEPS = 64
 MAX_USUAL_ERROR = 0.02
 MAX_MEAN_ERROR = 0.15  # About the share of accept-reject decisions that rounding may reverse.
 MAX_LOG_DENSITY_ERROR = 0.05  # Its sd over draws. A shift of that many sds in a mean gives this.
+# Between equal kernels, one normal move is 4 times another in 16% of sweeps. In 60%, the slower
+# kernel needs 30 times the sweeps.
+STRIDE, MAX_OUTSTRIDDEN = 4, 0.6
+_CREEPING = 0.6  # The autocorrelation from which the third trial is worth its compilation.
 _MAX_ELEMENTS = 2**14  # compared in one site
 _CONSTANT = 1e-6  # float64 has 2e-9 of the rounding of float32.
 _POINTS = 8  # at which the log density is compared
+_ITERATIONS = np.arange(SWEEPS + 1, dtype=np.int32) + MAX_ITERATIONS  # No chain gets so far.
 _compiled = Recent(16)
 _REMEDY = (
     "Leave `dtype` at float64, or centre and scale the data, so that every parameter is within "
@@ -61,8 +69,8 @@ def check_rounding(
         own = jax.tree.map(lambda leaf, number=number: leaf[number], stacked)
         key, state = with_keys(jax.device_put(own), chain.sampling.step.code.inputs)
         moving, rounded, exact, points = _sites(state), [], [], []
-        for sweep in range(SWEEPS + 1):
-            iteration = np.int32(MAX_ITERATIONS + sweep)  # No chain gets so far.
+        again = partial(_path, partial(narrow, *programs, key), state)
+        for sweep, iteration in enumerate(_ITERATIONS):
             with jax.enable_x64(True):
                 exact.append(_sites(*wide(*programs, key, iteration, state)))
             state, kept = narrow(*programs, key, iteration, state)
@@ -73,6 +81,15 @@ def check_rounding(
         for name in rounded[0]:
             paths = (np.stack([sites[name] for sites in run]) for run in (rounded, exact))
             _compare_sweeps(name, number, name in moving, *paths)
+        creeps = any(_creeps(np.stack([sites[name] for sites in rounded])) for name in moving)
+        if creeps and hasattr(sampler, "reading"):
+            _compare_strides(sampler, number, again())
+
+
+def _path(sweep: Callable[..., Any], state: State) -> Iterator[State]:
+    for iteration in _ITERATIONS:
+        state = sweep(iteration, state)[0]
+        yield state
 
 
 def _sweeps(chain: Chain, platform: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -159,9 +176,7 @@ def _compare_data(sampler: Any, states: list[State]) -> None:
     with jax.enable_x64(True):
         # Of an array that it has seen in 32 bits, JAX may use that copy.
         given = read_model(sampler.model, snapshot(sampler.data), names)
-    select = sampler.select(names)
-    values = Program.trace(select, states[0]) if not isinstance(select, Program) else select
-    points = [jax.device_get(_called(values, state)) for state in states]
+    points = [_latents(sampler, state) for state in states]
     narrow = [*map(partial(_log_densities, rounded), points)]
     with jax.enable_x64(True):
         wide = [*map(partial(_log_densities, given), points)]
@@ -179,9 +194,48 @@ def _compare_data(sampler: Any, states: list[State]) -> None:
             )
 
 
+def _creeps(path: np.ndarray) -> bool:
+    with np.errstate(all="ignore"):
+        centred = path - path.mean(axis=0)
+        lagged = (centred[1:] * centred[:-1]).sum(axis=0)
+        return bool(np.any(lagged > _CREEPING * (centred**2).sum(axis=0)))
+
+
+def _compare_strides(sampler: Any, number: int, states: Iterator[State]) -> None:
+    """An update may stay exact in float32 by taking steps too short to cross the posterior."""
+    with jax.enable_x64(True):
+        key = jax.random.key(0)
+        start = _called(sampler.init, key)
+    outstridden: dict[str, Any] = defaultdict(int)
+    points = map(partial(_latents, sampler), states)
+    for sweep, (before, after) in enumerate(pairwise(points)):
+        with jax.enable_x64(True):
+            wide = _called(sampler.sweep, fold_in(key, sweep), sampler.with_values(start, before))
+            further = _sites(_latents(sampler, wide))
+        origin = _sites(before)
+        for name, reached in _sites(after).items():
+            with np.errstate(invalid="ignore"):
+                short, long = np.abs(reached - origin[name]), np.abs(further[name] - origin[name])
+            outstridden[name] += (short > 0) & (long > STRIDE * short)
+    for name, counts in outstridden.items():
+        if counts.max(initial=0) > MAX_OUTSTRIDDEN * SWEEPS:
+            raise PrecisionError(
+                f"Site {name!r} (chain {number}) cannot be sampled in float32: it creeps where "
+                "float64 strides, because the posterior is too long and thin for 7 digits.\n"
+                "Leave `dtype` at float64, or centre the predictors and drop any that others "
+                "nearly determine."
+            )
+
+
+def _latents(sampler: Any, state: State) -> dict[str, np.ndarray]:
+    """The sites that the log density reads, even those that the state does not hold."""
+    values = sampler.select(tuple(site.name for site in sampler.reading.sites))
+    return jax.device_get(_called(values, state))
+
+
 @jax.jit
-def _called(program: Program, state: State) -> Any:
-    return program(state)
+def _called(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 def _log_densities(model: Any, point: dict[str, np.ndarray]) -> dict[str, float]:

@@ -103,6 +103,18 @@ def test_data_that_do_not_fit_are_refused_and_never_reach_float64_rounded(model,
         gj.sample(0, sampler, dtype=np.float32, **SHORT)
 
 
+@pytest.mark.slow
+def test_nearly_collinear_predictors_are_refused():
+    def regression(x, y):
+        beta = sample("beta", dist.Normal(0, 1e6).expand([3]))
+        variance = sample("variance", dist.InverseGamma(1, 1))
+        sample("y", dist.Normal(x @ beta, jnp.sqrt(variance)), obs=y)
+
+    x = np.stack([np.ones(100), NOISE[0], NOISE[0] + 1e-7 * NOISE[1, ::-1]], axis=1)
+    with pytest.raises(PrecisionError, match="'beta'"):
+        gj.sample(0, regression, {"x": x, "y": NOISE.sum(axis=0)}, dtype=np.float32, **SHORT)
+
+
 def test_a_log_density_that_rounding_swamps_is_refused():
     def metropolis(constant):
         def propose(key, state):
