@@ -199,7 +199,8 @@ def _sample(key: jax.Array, **options: Any) -> Batch:
         # One replicate has too few draws to be judged alone; they are judged together.
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "Interrupted")
-        batch = sample_batch(key, draws=True, **options)
+        # The replicates were all drawn from one prior, so they must all be fitted with it.
+        batch = sample_batch(key, draws=True, fixed_priors=True, **options)
     if batch.interrupted:
         raise KeyboardInterrupt
     return batch

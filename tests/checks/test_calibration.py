@@ -213,7 +213,7 @@ def test_a_model_with_its_own_data_a_mask_hidden_and_discrete_sites():
             sample("y", dist.Poisson(1.0 + z), obs=y)
 
     bound = partial(model, y=np.array([1, 0, 2]), mask=np.array([True, False, True]))
-    bound.labels = lambda: gj.Labels(hidden=("weights",))
+    bound.labels = lambda **data: gj.Labels(hidden=("weights",))
     report = gj.calibrate(0, bound, num_warmup=50, dtype=np.float32, progress=False)
     assert report.passed, report
     assert list(report.ranks) == ["z", "log likelihood", "log density"]

@@ -115,7 +115,7 @@ def test_hidden_sites_of_a_model_that_holds_its_data_are_left_out():
         numpyro.sample("y", dist.Normal(numpyro.deterministic("size", abs(root)), 0.3), obs=y)
 
     bound = partial(either_sign, y=np.array([3.0]))
-    bound.labels = lambda: Labels(hidden=("root",))
+    bound.labels = lambda **data: Labels(hidden=("root",))
     precision = 1 / 9 + 1 / 0.09
     size = np.random.default_rng(0).normal(3 / 0.09 / precision, precision**-0.5, (4, 2000))
     root = size * np.array([[1], [-1], [1], [1]])
