@@ -16,8 +16,8 @@ _USABLE = 0.7  # The rest is for fragments, for the compiler's trials and for th
 
 def memory_limit(devices: Sequence[jax.Device]) -> int | None:
     """The bytes that JAX may use on the smallest of some devices, if they say."""
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
-    return min(limits) if all(limits) else None
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
+    return min(limits) or None
 
 
 class Capacity:

@@ -47,8 +47,8 @@ def runner_for(
         kernels = kernels_for(chain, len(share), thinning, local, cores, pool)
         runner = Runner(chain, kernels, num_chains, pool, cores, team)
         is_parallel = runner.platform == "cpu" and max(runner.workers, len(local)) > 1
-        if kernels.uses_lapack and is_parallel:
-            stack.enter_context(_blas_threads().limit(limits=1, user_api="blas"))
+        if kernels.uses_lapack and is_parallel and (blas := _blas_threads()):
+            stack.enter_context(blas.limit(limits=1, user_api="blas"))
         yield runner
 
 
@@ -86,6 +86,8 @@ def _keep_scratch_memory() -> None:
 @cache
 def _blas_threads() -> Any:
     """BLAS starts threads of its own for each call, which would fight the chains for the cores."""
-    from threadpoolctl import ThreadpoolController
-
+    try:
+        from threadpoolctl import ThreadpoolController
+    except ImportError:  # A GPU machine may have only JAX and NumPyro. No draw depends on this.
+        return None
     return ThreadpoolController()
