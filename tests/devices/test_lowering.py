@@ -47,6 +47,10 @@ MODELS = RULES | {
 }
 
 
+# Other models have all the methods of these.
+REPEATS = "varying_slopes_not_centred", "crossed", "centred_on_its_parent", "support_from_a_parent"
+
+
 def faults(function, *arguments):
     text = jax.export.export(function, platforms=["cuda"])(*arguments).mlir_module()
     lines = [line for line in text.splitlines() if not line.startswith("#loc")]
@@ -84,7 +88,7 @@ def faults_in_sample(monkeypatch, sampler):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in REPEATS])
 def test_plans(monkeypatch, as_accelerator, name):
     model, data, methods = MODELS[name]
     with precision(np.float32):
