@@ -230,3 +230,20 @@ def test_reading_leaves_numpyro_as_it_was():
     with pytest.raises(ModelError):
         gj.derive(wrong_plate, {"y": Y})
     assert (dict(vars(dist.Distribution)), numpyro.primitives._PYRO_STACK) == before
+
+
+def _accepts(model, values):
+    return jax.vmap(lambda x: gj.derive(model, {"x": x}).accepts_data())(np.array(values)).tolist()
+
+
+def test_traced_weights_and_labels_are_checked_when_they_are_known():
+    def weighted(x):
+        p = numpyro.sample("p", dist.Dirichlet(np.ones(2)))
+        numpyro.sample("y", dist.Categorical(p * x), obs=np.array([0, 1]))
+
+    def labelled(x):
+        p = numpyro.sample("p", dist.Dirichlet(np.ones(3)))
+        numpyro.sample("y", dist.Categorical(p), obs=x)
+
+    assert _accepts(weighted, [[1.0, 1.0], [1.0, 2.0]]) == [True, False]
+    assert _accepts(labelled, [[0.0, 2.0], [0.0, 1.5]]) == [True, False]

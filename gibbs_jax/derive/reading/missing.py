@@ -96,6 +96,18 @@ def find_gaps(statement: Statement, recorder: Recorder) -> Gaps | None:
     return Gaps(Place(name, place.line), where, data, variable, statement.given.dtype)
 
 
+def whole_when_known(statement: Statement) -> list[tuple[Node, str]]:
+    """The check that traced floats, which were cast to labels, are whole numbers."""
+    is_traced = statement.observed and not (statement.given.known or statement.given.variables)
+    floats = (
+        _before_rounding(statement.given) if is_traced and statement.kind == "integer" else None
+    )
+    if floats is None:
+        return []
+    valid = graph.trace(lambda x: jnp.all(jnp.isfinite(x) & (x == jnp.round(x))), floats)
+    return [(valid, f"{statement.place}: its values must be whole.")]
+
+
 def _check_whole(place: Place, data: np.ndarray) -> None:
     if np.any(broken := ~np.isfinite(data) | (data != np.round(data))):
         index, element = first_element(broken)

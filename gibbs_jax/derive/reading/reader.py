@@ -18,7 +18,7 @@ from gibbs_jax.derive.model import Factor, Model, Role, Site, Term, substituted
 from gibbs_jax.derive.reading import indices, nonfinite, validation
 from gibbs_jax.derive.reading.arguments import describe, in_working_precision
 from gibbs_jax.derive.reading.families import FAMILIES
-from gibbs_jax.derive.reading.missing import Gaps, find_gaps
+from gibbs_jax.derive.reading.missing import Gaps, find_gaps, whole_when_known
 from gibbs_jax.derive.reading.recording import Recorder
 from gibbs_jax.derive.reading.scans import unroll_scans
 from gibbs_jax.derive.reading.statement import Statement
@@ -88,7 +88,8 @@ class Reader:
         checks: validation.Pending = []
         for name, statement in self.statements.items():
             validation.check_values(statement, self.gaps.get(name), checks)
-            validation.check_normalised(statement, list(sites.values()))
+            validation.check_normalised(statement, list(sites.values()), checks)
+            checks += whole_when_known(statement) if self.recorder.as_whole else []
         terms, factors = self._density()
         used = [pair for name in sites if name in self.drawn for pair in self._draw_inputs(name)]
         outputs = [*(term.log for term in terms), *(node for _, node in used)]

@@ -20,6 +20,7 @@ from gibbs_jax.engine.graph import Node
 
 Pending = list[tuple[Node, str]]
 INDEX_REMEDY = "Indices count from 0: subtract 1 from indices made in R or JAGS."
+_MAX_EXCESS = 1e-3  # of a sum of probabilities
 _WORDS = {
     "Boolean": "0 or 1",
     "GreaterThanEq": "0 or more",
@@ -115,22 +116,32 @@ def _support_words(statement: Statement, bad: np.ndarray, index: tuple[int, ...]
     return " and ".join(["whole"] * (statement.kind == "integer") + limits)
 
 
-def check_normalised(statement: Statement, sites: Sequence[Site]) -> None:
+def check_normalised(statement: Statement, sites: Sequence[Site], later: Pending) -> None:
     """JAGS normalises the weights of categories. NumPyro takes them for probabilities."""
     probs = statement.parameters.get("probs")
     if probs is None or not statement.family.startswith(("Categorical", "Multinomial")):
         return
-    proved = Sign.ROWS_SUM_TO_ONE in sign(probs)
-    if proved or not probs.variables or not graph.is_concrete([probs, statement.mask]):
+    if Sign.ROWS_SUM_TO_ONE in sign(probs) or not probs.variables:
+        return
+    if not graph.is_concrete([probs, statement.mask]):
+        point = {node: graph.constant(x) for node, x in trial_point(sites).items()}
+        valid = graph.trace(_add_up_to_one, *graph.replace((probs, statement.mask), point))
+        later.append((valid, f"{statement.place}: its probabilities must add up to 1."))
         return
     values, mask = fold([probs, statement.mask], trial_point(sites))
     totals = values.sum(axis=-1)
-    bad = np.isfinite(totals) & (np.abs(totals - 1) > 1e-3)
+    bad = np.isfinite(totals) & (np.abs(totals - 1) > _MAX_EXCESS)
     if np.any(bad if mask is None else bad & mask):
         raise statement.place.error(
             f"its probabilities must add up to 1, but can add up to {totals[bad][0]:.4g}.",
             "Divide them by their sum along the last axis, or pass their logs as logits.",
         )
+
+
+def _add_up_to_one(probs: jax.Array, mask: jax.Array | None) -> jax.Array:
+    totals = probs.sum(axis=-1)
+    bad = jnp.isfinite(totals) & (jnp.abs(totals - 1) > _MAX_EXCESS)
+    return ~jnp.any(bad if mask is None else bad & mask)
 
 
 def trial_point(sites: Sequence[Site], seed: int = 0) -> dict[Node, np.ndarray]:

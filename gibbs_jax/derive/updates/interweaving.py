@@ -121,12 +121,14 @@ class Shift(Update):
 
     @classmethod
     def find(cls, effect: Site, candidates: Sequence[Site], terms: Sequence[Term]) -> Shift | None:
-        likelihood = [term for term in touching(terms, effect) if term.place != effect.place]
+        candidates = [site for site in candidates if site.size < effect.size and not site.bounds]
+        # A term without them, such as the prior of a correlated effect, counts as a prior.
+        shared = touching(touching(terms, effect), *candidates)
+        likelihood = [term for term in shared if term.place != effect.place]
         priors = [term for term in terms if term not in likelihood]
         columns = {}
         for site in candidates:
-            fits = site.size < effect.size and not site.bounds and touching(likelihood, site)
-            if fits and Quadratic.find([site, effect], priors):
+            if touching(likelihood, site) and Quadratic.find([site, effect], priors):
                 found = _group_level_columns(site, effect, touching(likelihood, site, effect))
                 if found is not None and len(found[0]):
                     columns[site] = found
