@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -43,6 +43,7 @@ class Coefficients:
     The default prior is independent and normal for orthonormal combinations of the columns. No
     recoding of the columns changes it, and correlated columns cannot bring it into conflict with
     the data. Columns that are `apart`, have their own prior or are shrunk are only rescaled.
+    `apart` says for each of its columns whether to centre it. The prior is the same either way.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Coefficients:
         columns: Sequence[str],
         has_intercept: bool,
         scale: Scale,
-        apart: Collection[str],
+        apart: Mapping[str, bool],
         shrink: Shrink | None,
         priors: Priors,
         names: Names,
@@ -71,6 +72,8 @@ class Coefficients:
         free = free[np.argsort([columns[j] not in apart for j in free], kind="stable")]
         self.order = np.concatenate([*members, free])
         self.divisors = sd[self.order]
+        centred = [bool(shrink) or apart.get(name, True) for name in columns]
+        self.removed = np.where(centred, self.centres, 0.0)
         self.mixing: np.ndarray | None = None
         self.sites: list[tuple[str, Parameter, int]] = []
         for number, (key, own) in enumerate(zip(given, members, strict=True)):
@@ -101,7 +104,9 @@ class Coefficients:
             )
         triangle = np.zeros((0, self.size))
         for rows in self._blocks(matrix):
-            triangle = np.linalg.qr(np.vstack([triangle, self._standardised(rows)]), mode="r")
+            triangle = np.linalg.qr(
+                np.vstack([triangle, self._scaled(rows - self.centres)]), mode="r"
+            )
         triangle *= np.copysign(len(matrix) ** -0.5, np.diag(triangle))[:, None]
         sizes = np.hypot(1, self.centres[self.order] / self.divisors)
         inverse = _inverse(triangle, sizes, columns)
@@ -135,13 +140,13 @@ class Coefficients:
         step = max(BLOCK, 4 * self.size)
         return [matrix[start : start + step] for start in range(0, len(matrix), step)]
 
-    def _standardised(self, rows: np.ndarray) -> np.ndarray:
-        return (rows - self.centres)[:, self.order] / self.divisors
+    def _scaled(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:, self.order] / self.divisors
 
     def to_working(self, matrix: np.ndarray) -> np.ndarray:
         """Overwrite the formula's columns with the working design."""
         for rows in self._blocks(matrix):
-            standard = self._standardised(rows)
+            standard = self._scaled(rows - self.removed)
             rows[:] = standard if self.mixing is None else standard @ self.mixing
         return matrix
 
@@ -149,15 +154,18 @@ class Coefficients:
         """The statements. Returns their share of the working linear predictor."""
         parts = [parameter.sample(site, (size,)) for site, parameter, size in self.sites]
         parts += [self.shrinkage(sigma)] if self.shrinkage else []
-        predictor, shift = jnp.zeros(len(design)), 0.0
+        predictor, shift, left = jnp.zeros(len(design)), 0.0, 0.0
         if parts:
             working = jnp.concatenate(parts) if len(parts) > 1 else parts[0]
             predictor = design @ working
             standard = working if self.mixing is None else self.mixing @ working
             beta = (self.scale.unit / self.divisors * standard)[np.argsort(self.order)]
-            shift = self.centres @ beta
+            shift = self.removed @ beta
+            if np.any(self.removed != self.centres):
+                left = (self.centres - self.removed) @ beta
         if self.intercept:
-            level = self.intercept[1].sample(self.intercept[0])
+            site, parameter = self.intercept
+            level = parameter._replace(centre=parameter.centre + left).sample(site)
             report(intercept=self.scale.centre + self.scale.unit * level - shift)
             predictor += level
         if parts:

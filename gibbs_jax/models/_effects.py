@@ -75,8 +75,7 @@ class Effects:
         self._partials: dict[tuple[int, int], tuple[str, float]] = {}
         self.is_plain = size == 1 and not self.sloped
         for block in self.blocks:
-            # Only a full covariance matrix makes the same model wherever the origin is.
-            centred = len(block) > 1 and block[0] not in self.sloped
+            centred = self._is_centred(block)
             for k in block:
                 self._standardise(k, centres, block[0] if centred else None)
                 name = sd_site if self.is_plain else f"{sd_site}[{self.columns[k]}]"
@@ -97,6 +96,16 @@ class Effects:
             names.axis(f"{self.name}_pair", pairs, [f"cor_{self.name}"])
         working, self._raw = self._to_working(self._raw), []
         return working
+
+    def _is_centred(self, block: list[int]) -> bool:
+        """Only a full covariance matrix makes the same model wherever the origin is."""
+        return len(block) > 1 and block[0] not in self.sloped
+
+    @property
+    def slopes(self) -> dict[str, bool]:
+        """For each predictor whose slope varies, whether it is centred."""
+        pairs = ((k, block) for block in self.blocks for k in block if k in self.sloped)
+        return {self.columns[k]: self._is_centred(block) for k, block in pairs}
 
     def _standardise(self, k: int, centres: Mapping[str, float], intercept: int | None) -> None:
         if (x := self._raw[k]) is not None:

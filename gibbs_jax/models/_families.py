@@ -56,7 +56,7 @@ class Family:
     ) -> np.ndarray:
         if y.std() <= ROUNDING * abs(y.mean()):
             raise ValueError(
-                f"The response {name!r} is {as_text(y[0])} in every row, so there is nothing to fit."
+                f"The response {name!r} is {as_text(y[0])} in every row. There is nothing to fit."
             )
         return y
 

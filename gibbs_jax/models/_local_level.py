@@ -9,6 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from numpyro.contrib.control_flow import scan
 
 from gibbs_jax.models._priors import WIDTH, Given, Parameter, Priors
 from gibbs_jax.models._ready import Names, ReadyModel, report
@@ -25,8 +26,11 @@ def noisy_walk(parts: Parts, present: Array, y: Array | None = None) -> None:
     centre, unit = parts.start.centre, parts.start.unit
     sigma, step = parts.sigma.sample("_sigma"), parts.sd_level.sample("_sd_level")
     start = parts.start.sample("_start")
-    walk = numpyro.sample("_walk", dist.GaussianRandomWalk(step, len(present) - 1))
-    level = centre + unit * (start + jnp.concatenate([jnp.zeros(1), walk]))
+
+    def move(previous: Array, _: None) -> tuple[Array, Array]:
+        return (value := numpyro.sample("_walk", dist.Normal(previous, step))), value
+
+    level = centre + unit * jnp.append(start, scan(move, start, None, length=len(present) - 1)[1])
     report(sigma=unit * sigma, sd_level=unit * step, level=level)
     with numpyro.plate("time", len(present)):
         numpyro.sample("y", dist.Normal(level, unit * sigma).mask(present), obs=y)

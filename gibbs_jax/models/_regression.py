@@ -258,12 +258,16 @@ def _for_coefficients(scale: Scale, family: Family, centred: bool, matrix: np.nd
 
 def _shared_with_groups(
     matrix: np.ndarray, columns: Sequence[str], effects: Sequence[Effects]
-) -> set[str]:
-    """Columns that trade off against group effects, which the planner sees if they are unmixed."""
+) -> dict[str, bool]:
+    """Columns that trade off against group effects, and whether to centre each.
+
+    The planner sees the trade only if they are unmixed, and centred as their slopes are.
+    """
+    slopes = {name: centred for each in effects for name, centred in each.slopes.items()}
     return {
-        name
+        name: slopes.get(name, True)
         for name, column in zip(columns, matrix.T, strict=True)
-        if any(name in each.columns or each.is_constant(column) for each in effects)
+        if name in slopes or any(each.is_constant(column) for each in effects)
     }
 
 

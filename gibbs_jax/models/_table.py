@@ -151,9 +151,12 @@ class Table:
 
 
 def _series(name: str, values: Any) -> pd.Series:
-    if np.ndim(values) != 1:
+    # Only the start of a list is looked at, as NumPy would convert all of it.
+    is_list = isinstance(values, list | tuple)
+    shape = (len(values), *np.shape(values[:1])[1:]) if is_list else np.shape(values)
+    if len(shape) != 1:
         raise ValueError(
-            f"Column {name!r} has shape {np.shape(values)}, but must have one value for each row."
+            f"Column {name!r} has shape {shape}, but must have one value for each row."
         )
     levels = getattr(getattr(values, "dtype", None), "categories", None)
     if isinstance(values, np.ma.MaskedArray):

@@ -28,8 +28,8 @@ def prior_draws(model, count=20_000):
 
 def predictor(values, frame):
     columns = np.c_[frame.x, frame.f == "q", frame.f == "r", frame.z]
-    own = values["effect_a"][frame.a]
-    groups = own[:, 0] + own[:, 1] * frame.x + values["effect_b"][frame.b]
+    own, other = values["effect_a"][frame.a], values["effect_b"][frame.b]
+    groups = own[:, 0] + own[:, 1] * frame.x + other[:, 0] + other[:, 1] * frame.z
     return values["intercept"] + columns @ values["beta"] + groups + np.log(frame.t.to_numpy())
 
 
@@ -38,7 +38,7 @@ def tobit(y, mean, sigma):
     return np.select([y == -0.5, y == 2], [law.logcdf(y), law.logsf(y)], law.logpdf(y))
 
 
-TERMS = " ~ x + f + z + offset(log(t)) + (x | a) + (1 | b)"
+TERMS = " ~ x + f + z + offset(log(t)) + (x | a) + (z || b)"
 FAMILIES = [
     ("linear", "y", {}, stats.norm.logpdf),
     ("horseshoe", "y", {}, stats.norm.logpdf),
@@ -101,6 +101,14 @@ def test_priors_are_in_the_data_s_units(frame):
         cor = draws["cor_a"][:, pair]
         laws.append(((standard[:, k] - cor * standard[:, j]) / np.sqrt(1 - cor**2), stats.norm()))
     assert min(stats.kstest(values, law.cdf).pvalue for values, law in laws) > 1e-4
+
+
+@pytest.mark.slow
+def test_an_uncentred_slope_keeps_the_intercept_s_prior_at_the_mean(frame):
+    model = models.linear("y ~ x + (x || a)", frame[:40], priors={"intercept": "Normal(1, 2)"})
+    draws = prior_draws(model)
+    centred = draws["intercept"] + draws["beta"][:, 0] * frame.x[:40].mean()
+    assert stats.kstest(centred, stats.norm(1, 2).cdf).pvalue > 1e-4
 
 
 @pytest.mark.slow

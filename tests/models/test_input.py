@@ -237,9 +237,9 @@ def test_priors_are_put_into_words(frame):
 
 def test_new_rows_must_have_fitted_levels(frame):
     model = models.linear("y ~ f + (1 | a)", frame)
-    with pytest.raises(ValueError, match="row 2, 'f' is 's'. The fitted levels"):
+    with pytest.raises(ValueError, match=r"row 2, 'f' is 's'. The fitted levels"):
         model.new_data({"f": ["p", "s"], "a": [0, 1]})
-    with pytest.raises(ValueError, match="row 1, 'a' is '77'.*new_levels=True"):
+    with pytest.raises(ValueError, match=r"row 1, 'a' is '77'.*new_levels=True"):
         model.new_data({"f": ["p"], "a": [77]})
 
 

@@ -46,8 +46,9 @@ GROUPS = {
 }
 # `ALL_MODELS=1 pytest tests/models` runs every cross-check.
 EVERYTHING = bool(os.environ.get("ALL_MODELS"))
-USUAL = [("linear", "correlated"), ("poisson", "nested"), ("censored", "crossed")]
+USUAL = [("linear", "correlated"), ("poisson", "independent"), ("censored", "nested")]
 GROUPED = list(itertools.product(RESPONSES, GROUPS)) if EVERYTHING else USUAL
+GROUPED = [case for case in GROUPED if case != ("probit", "correlated")]
 EXAMPLES = ["robust", "probit", "logistic", "mixture", "hmm", "local_level"]
 EXAMPLES += ["linear", "poisson", "censored", "change_point"] * EVERYTHING
 
@@ -69,7 +70,10 @@ def draws_of(model, **options):
 
 
 def assert_agrees_with_nuts(model):
-    report = gj.cross_check(1, model, None, gj.sample(0, model, progress=False))
+    fit = gj.sample(0, model, progress=False)
+    report = gj.cross_check(1, model, None, fit)
+    if report.verdict == "inconclusive":  # NUTS can be slow to cross a funnel.
+        report = gj.cross_check(1, model, None, fit, num_samples=8000, num_warmup=2000)
     assert report.passed, report.reason
 
 
@@ -98,6 +102,14 @@ def test_examples_agree_with_nuts(name):
 @pytest.mark.parametrize(("name", "groups"), GROUPED)
 def test_grouped_models_agree_with_nuts(frame, name, groups):
     assert_agrees_with_nuts(grouped(frame, name, groups))
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="takes a minute; set ALL_MODELS=1")
+def test_correlated_probit_effects_are_calibrated(frame):
+    """NUTS diverges in this funnel."""
+    model = grouped(frame[:60], "probit", "correlated")
+    report = gj.calibrate(0, model, num_replicates=200, num_warmup=200, progress=False)
+    assert report.passed, report.reason
 
 
 def test_default_priors_leave_least_squares_alone_in_any_units():
@@ -218,7 +230,7 @@ def test_the_change_point_is_exact_across_distant_modes(family, priors, evidence
     """The series goes up and comes down again, so that two changes fit about as well."""
     half = np.random.default_rng(0).poisson(np.repeat([2, 9], [50, 25])).astype(float)
     y = np.r_[half, half[::-1]]
-    y[[10, 120]] = np.nan
+    y[[10, -11]] = np.nan
     model = models.change_point(y, family=family, priors=priors, time=np.arange(150) + 1900)
     draws, positions = draws_of(model), np.arange(1, 150)
     sides = [[x[~np.isnan(x)] for x in np.split(y, [at])] for at in positions]
