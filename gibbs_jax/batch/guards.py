@@ -5,20 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gibbs_jax.batch.members import Members
 from gibbs_jax.derive import DerivedSampler, ModelError
-from gibbs_jax.derive.model import Model, log_density
+from gibbs_jax.derive.model import Model
 from gibbs_jax.derive.reading.reader import read_model
-from gibbs_jax.derive.reading.validation import trial_point
 from gibbs_jax.driver import sample
 from gibbs_jax.driver.failure import NaNError
 from gibbs_jax.driver.rounding import PrecisionError
-from gibbs_jax.engine import graph
-from gibbs_jax.engine.folding import fold
+
+_MAX_ROUNDING = 1e-3  # of the range of a member's column
 
 
 def read_member(
@@ -31,33 +28,46 @@ def read_member(
         raise ModelError(f"Member {number}: {error}") from None
 
 
-def check_padding(
-    model: Callable[..., Any], data: Mapping[str, Any], members: Members, mask: str
-) -> None:
-    """Refuse a model whose posterior the filling changes, as `len(y)` or an unused mask would."""
-    if members.lengths is None:
-        return
-    number = int(np.where(members.lengths > 1, members.lengths, np.inf).argmin())
-    read_member(model, data, members, number)
-    own, rows = members.at(number), members.lengths[number]
-    cut = own | {name: own[name][:rows] for name in (*members.padded, mask)}
-    with jax.enable_x64(True):
-        padded, plain = (read_model(model, {**data, **x}, ()) for x in (own, cut))
-        if [site.shape for site in padded.sites] != [site.shape for site in plain.sites]:
-            # With a latent value for each row, all that can differ is what the filling holds.
-            other = (np.arange(len(own[mask])) < rows, members.at(members.lengths.argmax()))
-            filled = {
-                name: np.where(other[0], own[name].T, other[1][name].T).T for name in members.padded
-            }
-            plain = read_model(model, {**data, **own, **filled, mask: own[mask]}, ())
-        (first, size), (second, _) = _rise(padded), _rise(plain)
-    if np.isfinite(second) and not abs(first - second) <= 1e-9 * size:
+def check_priors_are_own(model: Callable[..., Any], members: Members) -> None:
+    """A ready model has taken its priors and its scales from the data that it holds."""
+    bound = getattr(model, "keywords", None) or {}
+    if (replaced := [x for x in members.arrays if x in bound]) and hasattr(model, "labels"):
         raise ModelError(
-            f"Member {number} has {rows:,} rows and was filled up to {len(own[mask]):,}, which "
-            f"changes its posterior.\nPut every site that has rows under "
-            f"`numpyro.handlers.mask(mask={mask})`, and take lengths, means and sums over the "
-            "masked rows only."
+            f"This model was built for one data set, and `over` replaces its {replaced[0]!r}. "
+            "Every member would get the default priors and the standardisation of that data set."
+            "\nBuild a model for each and use gj.sample; or, if all are to share the priors in "
+            "model.labels().priors, pass fixed_priors=True. Predictors must then come from "
+            "model.new_data(table)."
         )
+
+
+def check_whole(model: Callable[..., Any], data: Mapping[str, Any], members: Members) -> None:
+    """Traced labels that are given as floats are cut to integers, so a fraction would pass."""
+    for array in (x for x in members.arrays.values() if x.dtype.kind == "f"):
+        if np.array_equal(array[0], np.round(array[0])):
+            has_fraction = (array != np.round(array)).reshape(len(array), -1).any(axis=1)
+            if has_fraction.any():
+                read_member(model, data, members, int(has_fraction.argmax()))
+
+
+def check_data_in_float32(members: Members) -> None:
+    """Members are rounded before the model sees them, so its own centring comes too late."""
+    for name, array in members.arrays.items():
+        if array.dtype != np.float64 or array.ndim < 2 or not array.size:
+            continue
+        with np.errstate(all="ignore"):
+            error = np.abs(array.astype(np.float32) - array).max(axis=1)
+            spread = np.ptp(array, axis=1)
+            # Among many short members, some have nearly equal rows by chance.
+            usual = np.fmax(spread, np.median(spread, axis=0))
+            is_lost = (spread > 0) & (error > _MAX_ROUNDING * usual)
+        if is_lost.any():
+            place = tuple(np.argwhere(is_lost)[0])
+            raise PrecisionError(
+                f"Member {place[0]}: float32 rounds {name!r} by up to {error[place]:.3g}, and its "
+                f"values span only {spread[place]:.3g}. Centre them before passing them in "
+                "`over`, or leave `dtype` at float64."
+            )
 
 
 def farthest(arrays: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> int:
@@ -84,16 +94,3 @@ def check_float32(number: int, sampler: DerivedSampler, num_warmup: int) -> None
             sample(0, sampler, dtype=np.float32, progress=False, **sizes)  # type: ignore[arg-type]
     except PrecisionError as error:
         raise PrecisionError(f"Member {number}: {error}") from None
-
-
-def _rise(model: Model) -> tuple[float, float]:
-    """The change of the log density between two points, and the size of its terms."""
-
-    def height(values: list[jax.Array]) -> jax.Array:
-        pairs = zip(model.sites, values, strict=True)
-        return log_density(model.terms, {k: v for s, x in pairs for k, v in s.entries(x).items()})
-
-    variables = [site.variable for site in model.sites]
-    node = graph.trace(lambda values: jnp.asarray(height(values)), variables)
-    low, high = (float(fold(node, trial_point(model.sites, seed))) for seed in (0, 1))
-    return high - low, 1 + abs(low) + abs(high)

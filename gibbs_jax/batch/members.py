@@ -12,11 +12,15 @@ Over = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 class Members(NamedTuple):
-    """`padded` names the arrays whose rows were filled up; `lengths` counts each member's own."""
+    """`padded` names the arrays whose rows were filled up; `lengths` counts each member's own.
+
+    `gaps` marks, for each array that had NaN under the mask, where another value stands in.
+    """
 
     arrays: dict[str, np.ndarray]
     padded: tuple[str, ...] = ()
     lengths: np.ndarray | None = None
+    gaps: Mapping[str, np.ndarray] = {}
 
     @property
     def size(self) -> int:
@@ -44,7 +48,8 @@ def pad(arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
 
 def stacked(over: Over, mask: str) -> Members:
     """Check and stack what `sample_batch` was given. `mask` is the argument that marks rows."""
-    arrays, masks = {}, {}
+    arrays: dict[str, np.ndarray] = {}
+    masks: dict[str, np.ndarray] = {}
     for name, values in _by_argument(over).items():
         arrays[name], own = _stacked(name, values)
         masks |= {} if own is None else {name: own}
@@ -62,8 +67,11 @@ def stacked(over: Over, mask: str) -> Members:
         arrays[mask] = own & arrays[mask].astype(bool) if mask in masks else arrays.get(mask, own)
         if arrays[mask] is not own and mask not in masks:
             raise ValueError(f"over[{mask!r}] must have a value for each row of each member.")
-    arrays = {name: _without_nan(name, x, arrays.get(mask)) for name, x in arrays.items()}
-    return Members(arrays, tuple(masks), lengths)
+    gaps = {name: nan for name, x in arrays.items() if (nan := np.isnan(x)).any()}
+    arrays |= {
+        name: _without_nan(name, arrays[name], gaps[name], arrays.get(mask)) for name in gaps
+    }
+    return Members(arrays, tuple(masks), lengths, gaps)
 
 
 def _by_argument(over: Over) -> dict[str, Any]:
@@ -86,7 +94,11 @@ def _by_argument(over: Over) -> dict[str, Any]:
 
 
 def _stacked(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
-    values = snapshot({name: list(values) if isinstance(values, tuple | range) else values})[name]
+    if isinstance(values, list | tuple | range):
+        _check_columns(name, values)
+        # Stacking would drop a masked array's mask, and so use the values that it hides.
+        values = [snapshot({name: x})[name] if np.ma.isMaskedArray(x) else x for x in values]
+    values = snapshot({name: values})[name]
     mask = None
     if isinstance(values, list):
         values = [np.asarray(x) for x in values]
@@ -108,6 +120,17 @@ def _stacked(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
     return array, mask
 
 
+def _check_columns(name: str, values: Sequence[Any]) -> None:
+    """Tables are stacked by position, so their columns must agree."""
+    columns = {k: list(x.columns) for k, x in enumerate(values) if hasattr(x, "columns")}
+    for number, own in columns.items():
+        if own != columns[first := next(iter(columns))]:
+            raise ValueError(
+                f"Member {number}: {name!r} has the columns {own}, but member {first} has "
+                f"{columns[first]}. Give all members the same columns, in the same order."
+            )
+
+
 def _common_lengths(masks: Mapping[str, np.ndarray]) -> np.ndarray | None:
     lengths = {name: mask.sum(axis=1) for name, mask in masks.items()}
     for name, own in lengths.items():
@@ -122,10 +145,10 @@ def _common_lengths(masks: Mapping[str, np.ndarray]) -> np.ndarray | None:
     return next(iter(lengths.values()), None)
 
 
-def _without_nan(name: str, array: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+def _without_nan(
+    name: str, array: np.ndarray, gaps: np.ndarray, mask: np.ndarray | None
+) -> np.ndarray:
     """NaN in a row that the mask leaves out is only filling. Any other is refused."""
-    if array.dtype.kind != "f" or not (gaps := np.isnan(array)).any():
-        return array
     counts = gaps
     if mask is not None and mask.shape == array.shape[: mask.ndim] and not gaps.all():
         counts = gaps & mask.astype(bool).reshape(mask.shape + (1,) * (array.ndim - mask.ndim))

@@ -5,15 +5,17 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from gibbs_jax.batch.guards import check_float32, check_padding, farthest, read_member
+from gibbs_jax.batch import guards
 from gibbs_jax.batch.job import Job, Lengths
 from gibbs_jax.batch.members import Members, Over, stacked
+from gibbs_jax.batch.padding import check_gaps, check_padding
 from gibbs_jax.batch.preparing import for_each_member
 from gibbs_jax.batch.programs import Template
 from gibbs_jax.batch.result import Batch
@@ -49,6 +51,7 @@ def sample_batch(
     steps: Callable[[dict[str, Any]], Mapping[str, Step]] | None = None,
     init: Mapping[str, Any] | None = None,
     textbook: bool = False,
+    fixed_priors: bool = False,
     dtype: DTypeLike = np.float64,
     devices: Sequence[jax.Device] | None = None,
     progress: bool = True,
@@ -67,6 +70,8 @@ def sample_batch(
         mask: The model's argument that is told which rows are real, where lengths differ.
         draws: Whether to return the draws as well as their summaries.
         steps: A function from a member's arguments to its hand-written steps by site.
+        fixed_priors: Whether to let `over` replace a ready model's data. All members then share
+            the priors and the standardisation that it was built with.
     """
     check_counts(
         num_samples=num_samples, num_warmup=num_warmup, num_chains=num_chains, thinning=thinning
@@ -81,8 +86,12 @@ def sample_batch(
     with in_step(devices) as team, precision(dtype), ExitStack() as stack:
         key, members = checked_key(key), stacked(over, mask)
         data = _shared(model, data, members, mask)
-        read_member(model, data, members, 0)
+        if not fixed_priors:
+            guards.check_priors_are_own(model, members)
+        guards.read_member(model, data, members, 0)
+        guards.check_whole(model, data, members)
         check_padding(model, data, members, mask)
+        check_gaps(model, data, members, mask)
 
         def derived(member: dict[str, Any]) -> DerivedSampler:
             own = data | member
@@ -95,15 +104,16 @@ def sample_batch(
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         (valid,) = for_each_member(template.member, [template.valid], pool)(members.at(slice(None)))
         if not valid.all():
-            read_member(model, data, members, int(valid.argmin()))
+            guards.read_member(model, data, members, int(valid.argmin()))
             raise ModelError(f"Member {valid.argmin()}: its data do not fit the model.")
 
         def check_precision(number: int) -> None:
             own = {name: x[number, ...] for name, x in members.arrays.items()}
-            check_float32(number, derived(own), lengths.warmup)
+            guards.check_float32(number, derived(own), lengths.warmup)
 
         if np.dtype(dtype) == np.float32:
-            check_precision(farthest((x, None) for x in members.arrays.values()))
+            guards.check_data_in_float32(members)
+            check_precision(guards.farthest((x, None) for x in members.arrays.values()))
         job = Job(key, template, members, lengths, draws, devices, team, pool)
         try:
             with progress_bar(members.size, progress and team.leads, "members") as show:
@@ -111,9 +121,13 @@ def sample_batch(
         except KeyboardInterrupt:
             if not job.done:
                 raise
-        batch = job.result(labels_of(model, data | members.at(0)))
+        labels = labels_of(model, data | members.at(0))
+        # Priors and notes in words would be those of the first member.
+        batch = job.result(replace(labels, priors=labels.priors if fixed_priors else {}, notes=()))
         if np.dtype(dtype) == np.float32:
-            check_precision(farthest((x["mean"], x["sd"]) for x in batch.statistics.values()))
+            check_precision(
+                guards.farthest((x["mean"], x["sd"]) for x in batch.statistics.values())
+            )
     _warn_about(batch)
     return batch
 
@@ -126,6 +140,12 @@ def _shared(model: Any, data: Any, members: Members, mask: str) -> dict[str, Any
             f"`numpyro.handlers.mask(mask={mask})`."
         )
     given = arguments_for(model, data, members.at(0))
+    shared = [*getattr(data, "columns", data if isinstance(data, Mapping) else ())]
+    if members.padded and mask in [*shared, *(getattr(model, "keywords", None) or ())]:
+        raise ModelError(
+            f"The members differ in length, so each gets its own {mask!r}, which would replace "
+            "the shared one.\nGive it in `over`, with a value for each row of each member."
+        )
     return {name: x for name, x in given.items() if name not in members.arrays}
 
 

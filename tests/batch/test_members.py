@@ -49,3 +49,16 @@ def test_nan_under_a_mask_is_filling():
 def test_members_that_cannot_be_stacked_are_refused(over, message):
     with pytest.raises(ValueError, match=message):
         stacked(over, "mask")
+
+
+def test_masked_arrays_in_a_list_keep_their_masks():
+    y = [np.ma.array([1, 2]), np.ma.masked_equal([3, -999], -999)]
+    with pytest.raises(ValueError, match=r"Member 1: y\[1\] is NaN"):
+        stacked({"y": y}, "mask")
+
+
+def test_tables_must_have_their_columns_in_one_order():
+    table = pd.DataFrame({"a": [1, 2], "b": [3, 4]})
+    assert stacked({"X": [table, table]}, "mask").arrays["X"][1].tolist() == [[1, 3], [2, 4]]
+    with pytest.raises(ValueError, match=r"Member 1: 'X' has the columns \['b', 'a'\]"):
+        stacked({"X": [table, table[["b", "a"]]]}, "mask")

@@ -103,27 +103,30 @@ def test_priors_and_lengths_may_differ():
     assert_members_agree(batch["mu"], list(map(exact_mu, ys, priors)))
 
 
-def unmasked(y, mask):
-    normal(y)
+def test_a_ready_model_does_not_lend_its_priors_unasked():
+    model = gj.models.linear("y ~ x", {"x": YS[0], "y": YS[1]})
+    with pytest.raises(ValueError, match=r"(?s)replaces its 'y'.*fixed_priors=True"):
+        gj.sample_batch(0, model, over={"y": 1000 + YS})
 
 
-def counted(y, mask):
-    normal(y, mu_0=len(y) / 10, mask=mask)
+def test_a_fraction_among_a_later_members_labels_is_refused():
+    def labelled(z):
+        mu = numpyro.sample("mu", dist.Normal().expand([2]))
+        z = numpyro.sample("z", dist.Bernoulli(0.5), obs=z)
+        numpyro.sample("y", dist.Normal(mu[z], 1), obs=np.ones(2))
+
+    with pytest.raises(ValueError, match=r"Member 2: Site 'z'.*1\.5"):
+        gj.sample_batch(0, labelled, over={"z": [[0, 1], [1, 1], [0, 1.5]]})
 
 
-def centred(y, mask):
-    normal(y, mu_0=y.mean(), mask=mask)
+def test_data_that_float32_would_round_before_the_model_centres_them_are_refused():
+    def trend(t, y):
+        slope = numpyro.sample("slope", dist.Normal())
+        numpyro.sample("y", dist.Normal(slope * (t - t[0]), 0.1), obs=y)
 
-
-def by_row(y, mask):
-    theta = numpyro.sample("theta", dist.Normal(0, 1).expand([len(y)]))
-    numpyro.sample("y", dist.Normal(theta, 1), obs=y)
-
-
-@pytest.mark.parametrize("model", [unmasked, counted, centred, by_row])
-def test_filling_that_would_change_a_posterior_is_refused(model):
-    with pytest.raises(ValueError, match="Member 1 has 3 rows and was filled up to 12"):
-        gj.sample_batch(0, model, over={"y": [YS[0], YS[1, :3]]}, **QUIET)
+    t = np.array([[0], [1.7e9]]) + 5 * np.arange(12)
+    with pytest.raises(gj.PrecisionError, match="Member 1: float32 rounds 't'"):
+        gj.sample_batch(0, trend, {"y": YS[0]}, over={"t": t}, dtype=np.float32)
 
 
 def test_bad_requests_are_refused_before_sampling():
