@@ -61,3 +61,9 @@ def test_a_misspelt_column_or_a_word_is_named():
         gj.derive(model, pd.DataFrame(COLUMNS).rename(columns={"y": "Y"}))
     with pytest.raises(ValueError, match=r"argument 'y', element 2 \('n/k'\) is no number"):
         gj.derive(model, pd.DataFrame(COLUMNS | {"y": ["1", "2.5", "n/k", "4"]}))
+
+
+def test_a_table_does_not_replace_what_a_ready_model_has_transformed():
+    table = pd.DataFrame(COLUMNS).dropna()
+    with pytest.raises(ValueError, match="holds its own 'y'"):
+        gj.derive(gj.models.linear("log(y) ~ x", table), table)

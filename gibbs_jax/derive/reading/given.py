@@ -40,6 +40,12 @@ def _columns(model: Callable[..., Any], table: Any, others: Mapping[str, Any]) -
     used = [name for name in names if isinstance(name, str) and (takes_all or name in parameters)]
     if twice := [name for name in used if used.count(name) > 1]:
         raise ModelError(f"The table has two columns called {twice[0]!r}. Rename one.")
+    # A ready model holds its arrays transformed, such as log(y) under the name y.
+    if held := [name for name in used if name in (getattr(model, "keywords", None) or ())]:
+        raise ModelError(
+            f"{describe(model)} holds its own {held[0]!r}, which the table's column would replace."
+            "\nLeave the table out; or, to replace it, pass a dict of the arguments."
+        )
     for name, parameter in parameters.items():
         # A model written as f(x, y=None) would sample its prior if a misspelt y were passed over.
         is_open = parameter.default is None and len(used) < len(names)
