@@ -99,6 +99,22 @@ def difference(
     return None
 
 
+def model_has_changed(fit: Fit) -> bool:
+    """Whether a fit's model now reads otherwise, as when a global that it uses has changed."""
+    sampler: Any = fit.sampler
+    if fit.recipe is None or sampler is None or sampler.model is None:
+        return False
+    from gibbs_jax.derive.reading.reader import read_model
+
+    saved = fit.recipe.fingerprint
+    with precision(fit.dtype):
+        # Under other software, `load` has compared the sampler's reading by probes.
+        is_comparable = callable(saved.software) or saved.software == _software()
+        old = saved.outlines["model"] if is_comparable else _model_outline(sampler.reading)
+        new = _model_outline(read_model(sampler.model, sampler.data, sampler.options["steps"]))
+    return old["digest"] != new["digest"] or not agree(old["numbers"], new["numbers"])
+
+
 def _changed_probe(saved: Probes | None, now: Probes | None) -> str | None:
     if saved is None or now is None:
         return None

@@ -50,7 +50,8 @@ def to_arviz(
     if fit.model is not None or log_likelihood or posterior_predictive:
         from gibbs_jax.interop.replay import replay_of
 
-        context = replay_of(fit, "the log likelihood" if log_likelihood else "predictive draws")
+        purpose = "the log likelihood" if log_likelihood else "predictive draws"
+        context = replay_of(fit, purpose, uses_draws=bool(log_likelihood or posterior_predictive))
     with context as replay:
         observed = _observed_data(replay) if replay else {}
         constant = _constant_data(fit, observed)

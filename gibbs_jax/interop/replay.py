@@ -23,6 +23,7 @@ from gibbs_jax.derive.reading.recording import Recorder
 from gibbs_jax.derive.reading.scans import unroll_scans
 from gibbs_jax.derive.reading.statement import Statement
 from gibbs_jax.diagnostics.elements import Sites, site_names
+from gibbs_jax.driver.fingerprint import model_has_changed
 from gibbs_jax.driver.guards import available_memory
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
@@ -47,12 +48,17 @@ class Observed:
 
 
 @contextmanager
-def replay_of(fit: Fit, purpose: str) -> Iterator[Replay]:
+def replay_of(fit: Fit, purpose: str, uses_draws: bool = True) -> Iterator[Replay]:
     """The fit's model, in float64 whatever the width of its draws."""
     if fit.model is None:
         raise ValueError(
             f"The model is needed for {purpose}, but this fit has none. Sample from a NumPyro "
             "model, or pass it when loading: gj.load(path, model=model)."
+        )
+    if uses_draws and model_has_changed(fit):
+        raise ValueError(
+            f"The model has changed since sampling, so it cannot be used for {purpose}. Restore "
+            "the global or array that it reads, or pass that in `data` and sample again."
         )
     with jax.enable_x64(True):
         yield Replay(fit.model, fit.data)

@@ -222,3 +222,24 @@ def test_without_arviz_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setattr(metadata, "version", absent)
     with pytest.raises(ImportError, match="pip install arviz"):
         fit_of({"mu": MU}).to_arviz()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_an_array_that_has_changed_since_sampling_is_noticed(dtype, tmp_path):
+    x = X[:, 0].copy()
+
+    def closing_over(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("b", dist.Normal()) * x, 1), obs=y)
+
+    fit = gj.sample(0, closing_over, {"y": Y}, num_warmup=5, dtype=dtype, progress=False)
+    fit.save(tmp_path / "fit")
+    fits = [fit, gj.load(tmp_path / "fit", model=closing_over)]
+    expected = stats.norm.logpdf(Y, fit.draws["b"][..., None] * x)
+    for each in fits:
+        found = each.to_arviz(log_likelihood=True).log_likelihood["y"]
+        np.testing.assert_allclose(found, expected)
+    x[0] += 1
+    for each in fits:
+        with pytest.raises(ValueError, match="changed since sampling"):
+            each.to_arviz(log_likelihood=True)
+    np.testing.assert_array_equal(fit.to_arviz().posterior["b"], fit.draws["b"])
