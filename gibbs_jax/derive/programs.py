@@ -14,7 +14,9 @@ from jax.tree_util import register_pytree_node_class
 
 from gibbs_jax.derive.reading.reader import KEY
 from gibbs_jax.derive.sweep import State, Sweep
+from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Code, Program
+from gibbs_jax.engine.state import is_key
 
 
 @register_pytree_node_class
@@ -28,7 +30,7 @@ class Keyed(Program):
 
 def as_threefry(key: Array) -> Array:
     """A key of any kind, old or new style, as the kind that derived programs are traced with."""
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if not is_key(key):
         key = jax.random.wrap_key_data(key)
     if key.dtype == KEY.dtype:
         return key
@@ -95,7 +97,7 @@ class Programs:
     @cached_property
     def _state(self) -> State:
         outputs = self.init.code.outputs
-        return jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), outputs)
+        return graph.examples(outputs)
 
     @cached_property
     def _prepare(self) -> Program:

@@ -12,8 +12,9 @@ from gibbs_jax.diagnostics.running import Running
 from gibbs_jax.diagnostics.sums import Accumulator
 from gibbs_jax.driver.checkpoints import Checkpoint, check_checkpoint
 from gibbs_jax.driver.failure import NaNError, with_cause
+from gibbs_jax.driver.findings import Findings, is_finite
 from gibbs_jax.driver.fingerprint import prober
-from gibbs_jax.driver.guards import Findings, allocate_draws, is_finite
+from gibbs_jax.driver.guards import allocate_draws
 from gibbs_jax.driver.phase import Sink
 from gibbs_jax.driver.processes import Team
 from gibbs_jax.driver.programs import moving_sites, step_stats

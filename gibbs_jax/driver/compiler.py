@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from gibbs_jax.driver.layout import Layout
+from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine.compiling import options
 from gibbs_jax.engine.devices import sharded
 
@@ -34,7 +35,7 @@ def use_compilation_cache(path: str | os.PathLike[str] | None = None) -> Path:
 class Compiler:
     """Lowers functions on this thread, and compiles them on `pool` meanwhile."""
 
-    def __init__(self, layout: Layout, pool: Executor) -> None:
+    def __init__(self, layout: Layout, pool: Pool) -> None:
         self._layout, self._pool = layout, pool
 
     def submit(
@@ -48,13 +49,7 @@ class Compiler:
         """`axes` says where the chains are in each argument, and in the results."""
         chosen = options(self._layout.platform, self._layout.one_thread, is_hot)
         lowered = self.jitted(function, axes, donate).lower(*examples)
-        is_wide = jax.config.jax_enable_x64
-
-        def compiled() -> Callable[..., Any]:
-            with jax.enable_x64(is_wide):
-                return lowered.compile(chosen)
-
-        return self._pool.submit(compiled)
+        return self._pool.submit(lowered.compile, chosen)
 
     def jitted(
         self,

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from gibbs_jax.driver.advancing import Settings, advance
+from gibbs_jax.driver.findings import warn_about
 from gibbs_jax.driver.fingerprint import difference, prober, take_fingerprint
-from gibbs_jax.driver.guards import warn_about
 from gibbs_jax.driver.processes import in_step
 from gibbs_jax.driver.programs import as_sampler, trace_chain
 from gibbs_jax.driver.session import precision

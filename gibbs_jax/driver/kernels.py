@@ -1,7 +1,7 @@
 """The compiled programs of a chain, remembered by their structure."""
 
 from collections.abc import Callable, Hashable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,9 +13,11 @@ from gibbs_jax.driver.compiler import Compiler
 from gibbs_jax.driver.interpreted import interpreted
 from gibbs_jax.driver.layout import LAPACK, Layout, choose_layout, group_size
 from gibbs_jax.driver.loop import Loop
+from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.compiling import Recent
 from gibbs_jax.engine.devices import platform_of
+from gibbs_jax.engine.graph import examples
 from gibbs_jax.engine.program import Code, Program
 from gibbs_jax.engine.state import same_structure
 from gibbs_jax.engine.tracing import Chain, Phase
@@ -59,7 +61,7 @@ def kernels_for(
     thinning: int,
     devices: tuple[jax.Device, ...],
     cores: int,
-    pool: Executor,
+    pool: Pool,
 ) -> Kernels:
     """Compile a chain's programs, unless programs of the same structure have been compiled."""
     platform, devices = platform_of(devices), devices[:num_chains]
@@ -117,9 +119,9 @@ def _compile_start(seed: Code, init: Code, layout: Layout, compiler: Compiler) -
             return _ready(run)
     return compiler.submit(
         partial(_start, seed, init, layout),
-        _like((seed.parameters, init.parameters)),
-        _like(seed.inputs[0]),
-        _like(seed.inputs[1], layout.axes),
+        examples((seed.parameters, init.parameters)),
+        examples(seed.inputs[0]),
+        examples(seed.inputs[1], layout.axes),
         axes=((None, None, 0), 0),
     )
 
@@ -134,9 +136,9 @@ def _compile_enter(loop: Loop, prepare: Code, compiler: Compiler) -> Compiled:
             return _ready(run)
     return compiler.submit(
         partial(_enter, loop, prepare),
-        _like(prepare.parameters),
-        _like(step.parameters),
-        _like(prepare.inputs[0], loop.layout.axes),
+        examples(prepare.parameters),
+        examples(step.parameters),
+        examples(prepare.inputs[0], loop.layout.axes),
         axes=((None, None, 0), 0),
     )
 
@@ -153,10 +155,10 @@ def _compile_phase(
     step, prepare = phase.step.code, phase.prepare.code
     loop = Loop(step, keep, thinning, layout)
     recording, axes = loop.recording, layout.axes
-    data, keep_data = _like(step.parameters), _like(keep.parameters) if keep else []
-    key, state = _like(step.inputs, axes)
-    records = _like(recording.records, (loop.rows, *axes)) if recording else []
-    invariants = _like(loop.stages.invariant_nodes, axes)
+    data, keep_data = examples(step.parameters), examples(keep.parameters) if keep else []
+    key, state = examples(step.inputs, axes)
+    records = examples(recording.records, (loop.rows, *axes)) if recording else []
+    invariants = examples(loop.stages.invariant_nodes, axes)
 
     span = [_INTEGER] * 3
     advance = compiler.submit(
@@ -175,7 +177,7 @@ def _compile_phase(
     if invariants or prepare.effects or prepare.outputs != prepare.inputs[0]:
         enter = _compile_enter(loop, prepare, compiler)
     if recording and recording.finished:
-        buffers = _like(recording.finished, (loop.rows, *axes))
+        buffers = examples(recording.finished, (loop.rows, *axes))
         finish = compiler.submit(
             partial(recording.finish, layout.each),
             *(keep_data, state, records, buffers, _INTEGER, _INTEGER),
@@ -195,10 +197,3 @@ def _start(seed: Code, init: Code, layout: Layout, data: Any, key: Any, numbers:
 
 def _enter(loop: Loop, prepare: Code, prepare_data: Any, data: Any, state: Any) -> Any:
     return loop.enter(Program(prepare, prepare_data), data, state)
-
-
-def _like(nodes: Any, leading: tuple[int, ...] = ()) -> Any:
-    def example(node: graph.Node) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((*leading, *node.shape), node.dtype)
-
-    return jax.tree.map(example, nodes)

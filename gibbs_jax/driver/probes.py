@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from gibbs_jax.driver.outlines import sketch
-from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import fixed_key, named_leaves, with_keys
@@ -31,7 +30,7 @@ def probe_model(model: "Model", state: State) -> Probes:
     terms = [term for term in model.terms if term.role in (Role.DENSITY, Role.GENERIC)]
     nodes = {name: [node] for name, node in (model.reported | model.completed).items()}
     nodes |= {site.name: site.bounds for site in model.sites}
-    densities, nodes = graph.replace(([term.log for term in terms], nodes), {}, _spelled_out)
+    densities = [term.log for term in terms]
     rows: dict[str, list[Any]] = {}
     totals: dict[str, np.ndarray] = {term.place.name: np.zeros((3, 3)) for term in terms}
     for number, chain in enumerate((0, -1, None)):
@@ -71,19 +70,8 @@ def probe_sweep(chain: Chain, chain_keys: np.ndarray, state: State) -> Probes:
     return {name: np.array(table) for name, table in rows.items()}
 
 
-def _spelled_out(node: graph.Node) -> graph.Node:
-    """An atom as the primitives that it stands for, which NumPy can run with no compilation."""
-    is_atom = node.primitive is None and "function" in node.params
-    return graph.call(node.params["function"], *node.inputs) if is_atom else node
-
-
 def _run(program: Program, *arguments: Any) -> Any:
-    code = program.code
-    variables = [*code.parameters, *jax.tree.leaves(code.inputs)]
-    return fold(
-        code.outputs,
-        dict(zip(variables, [*program.data, *jax.tree.leaves(arguments)], strict=True)),
-    )
+    return fold(program.code.outputs, program.env(*arguments))
 
 
 def _rounding(value: Any) -> float:

@@ -10,7 +10,7 @@ from jax import lax
 
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.engine.program import Code
+from gibbs_jax.engine.program import Code, Program
 from gibbs_jax.engine.staging import MAX_BLOCK, power_of_two, working_bytes
 from gibbs_jax.engine.state import nbytes
 from gibbs_jax.engine.step import State
@@ -86,8 +86,7 @@ class Recording:
         return lax.fori_loop(low // block, (high - 1) // block + 1, fill, buffers)
 
     def _env(self, data: Sequence[Any], state: State) -> dict[Node, Any]:
-        variables = [*self._code.parameters, *self._state]
-        return dict(zip(variables, [*data, *jax.tree.leaves(state)], strict=True))
+        return Program(self._code, data).env(state)
 
 
 def write_rows(buffers: list[jax.Array], rows: list[jax.Array], at: jax.Array) -> list[jax.Array]:

@@ -17,11 +17,10 @@ import jax
 import numpy as np
 
 from gibbs_jax.driver.runner import Runner
-from gibbs_jax.engine import Sampler
+from gibbs_jax.engine import Sampler, graph
 from gibbs_jax.engine.accelerator import on_platform
 from gibbs_jax.engine.compiling import Recent, options
 from gibbs_jax.engine.folding import fold
-from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, named_leaves, with_keys
 from gibbs_jax.engine.step import Key, State, is_bookkeeping
@@ -94,7 +93,7 @@ def _path(sweep: Callable[..., Any], state: State) -> Iterator[State]:
 
 def _sweeps(chain: Chain, platform: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """One sweep from any state and the values kept from it, compiled in each width."""
-    key, state = jax.tree.map(_example, chain.sampling.step.code.inputs)
+    key, state = graph.examples(chain.sampling.step.code.inputs)
     examples = chain.sampling, chain.keep, key, jax.ShapeDtypeStruct((), np.int32), state
 
     def sweep(
@@ -112,10 +111,6 @@ def _sweeps(chain: Chain, platform: str) -> tuple[Callable[..., Any], Callable[.
 
     setting = platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable
     return _compiled.get((jax.tree.structure(examples[:2]), setting), build)
-
-
-def _example(node: Node) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(node.shape, node.dtype)
 
 
 def _sites(state: State, kept: Any = None) -> dict[str, np.ndarray]:

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from gibbs_jax.driver.kernels import Kernels
 from gibbs_jax.driver.phase import Group, PhaseRun, Sink
 from gibbs_jax.driver.processes import Team
 from gibbs_jax.driver.sharing import SharedDraws, check_same, check_same_data
+from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine.state import with_keys, without_keys
 from gibbs_jax.engine.tracing import Chain, Phase
 
@@ -40,7 +40,7 @@ class Runner:
         chain: Chain,
         kernels: Kernels,
         num_chains: int,
-        pool: Executor,
+        pool: Pool,
         workers: int,
         team: Team,
     ) -> None:
@@ -49,8 +49,7 @@ class Runner:
         self._shares = team.shares(num_chains)
         self._own = self._shares[team.rank]
         self._firsts = list(self._own[:: self._layout.group])
-        self._stopped, self._is_wide = threading.Event(), jax.config.jax_enable_x64
-        self._device = jax.config.jax_default_device
+        self._stopped = threading.Event()
         self._entered: Phase | None = None
         self._is_prepared = False
         self.pace = 1  # The sweeps in the next round.
@@ -191,17 +190,15 @@ class Runner:
             waiting.put(index)
 
         def work() -> None:
-            # These settings belong to a thread.
-            with jax.enable_x64(self._is_wide), jax.default_device(self._device):
-                while not self._stopped.is_set():
-                    try:
-                        index = waiting.get_nowait()
-                        results[index] = task(items[index])
-                    except Empty:
-                        return
-                    except Exception as error:
-                        results[index] = error
-                        return
+            while not self._stopped.is_set():
+                try:
+                    index = waiting.get_nowait()
+                    results[index] = task(items[index])
+                except Empty:
+                    return
+                except Exception as error:
+                    results[index] = error
+                    return
 
         try:
             for future in [self._pool.submit(work) for _ in range(self.workers)]:

@@ -13,8 +13,8 @@ from gibbs_jax.diagnostics.nested import check_superchains
 from gibbs_jax.diagnostics.running import Running
 from gibbs_jax.diagnostics.sums import Sums
 from gibbs_jax.driver.advancing import Settings, advance
+from gibbs_jax.driver.findings import warn_about
 from gibbs_jax.driver.fingerprint import take_fingerprint
-from gibbs_jax.driver.guards import warn_about
 from gibbs_jax.driver.processes import in_step
 from gibbs_jax.driver.programs import as_sampler, names_in, trace_chain
 from gibbs_jax.driver.session import precision

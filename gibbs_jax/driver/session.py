@@ -1,7 +1,6 @@
 """What surrounds a run on the host: its float width, devices, threads and progress bar."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -14,6 +13,7 @@ from gibbs_jax.driver.kernels import kernels_for
 from gibbs_jax.driver.layout import available_cores
 from gibbs_jax.driver.processes import in_step
 from gibbs_jax.driver.runner import Runner
+from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine.devices import checked_devices, default_devices
 from gibbs_jax.engine.tracing import Chain
 
@@ -42,7 +42,7 @@ def runner_for(
                 stack.enter_context(jax.default_device(own[0]))
             local = own
         share = team.shares(num_chains)[team.rank]
-        pool = ThreadPoolExecutor(cores, thread_name_prefix="gibbs-jax")
+        pool = Pool(cores)
         stack.callback(pool.shutdown, wait=False)  # Ctrl-C does not wait for a slow sweep.
         kernels = kernels_for(chain, len(share), thinning, local, cores, pool)
         runner = Runner(chain, kernels, num_chains, pool, cores, team)

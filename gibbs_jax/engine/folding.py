@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gibbs_jax.engine.graph import Node, ancestors, has_value
+from gibbs_jax.engine.graph import Node, ancestors, call, has_value, variable
 from gibbs_jax.engine.interpreter import declared, held, operation
 from gibbs_jax.engine.state import is_key
 
@@ -53,4 +53,8 @@ def is_expansion(node: Node) -> bool:
 
 def apply(node: Node, arrays: Sequence[Any]) -> Any:
     """Run a node's own operation on NumPy arrays."""
+    if node.primitive is None and "function" in node.params:
+        # An atom has no rule, but its primitives do. JAX would compile each of them.
+        source = variable(node.inputs[0])
+        return fold(call(node.params["function"], source), {source: arrays[0]}, keep_wide=True)
     return operation(node, widen=True)(defaultdict(float), *arrays)

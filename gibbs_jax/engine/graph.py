@@ -102,6 +102,11 @@ def variable(like: Any, name: str = "") -> Node:
     return node
 
 
+def examples(nodes: Any, leading: tuple[int, ...] = ()) -> Any:
+    """The shapes and dtypes of a pytree of nodes, perhaps with more axes in front."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), nodes)
+
+
 def constant(value: Any) -> Node:
     """Data: an array, or a tracer of an enclosing transformation."""
     node = Node("constant", jax.typeof(value))
@@ -148,12 +153,16 @@ def call(function: Callable[..., Any], *args: Any) -> Node:
         return trace(function, *args)
     # 0.0 equals -0.0 and 1 equals 1.0, but their texts differ.
     signature = [(x.aval, "") if isinstance(x, Node) else (x, repr(x)) for x in args]
-    closed = _traced_once(function, jax.config.jax_enable_x64, *signature)
+    # A trace's types hold the mesh of any enclosing `pmap` or `shard_map`.
+    setting = jax.config.jax_enable_x64, jax.sharding.get_abstract_mesh()
+    closed = _traced_once(function, setting, *signature)
     return _splice(closed, [x for x in args if isinstance(x, Node)], {}, None)[0]
 
 
 @functools.lru_cache(4096)
-def _traced_once(function: Callable[..., Any], _x64: bool, *signature: tuple[Any, str]) -> Any:
+def _traced_once(
+    function: Callable[..., Any], _setting: Hashable, *signature: tuple[Any, str]
+) -> Any:
     def on_arrays(*arrays: Any) -> Any:
         rest = iter(arrays)
         return function(*(x if text else next(rest) for x, text in signature))

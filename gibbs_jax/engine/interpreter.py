@@ -34,9 +34,8 @@ _bodies, _executables = Recent(256), Recent(32)
 class Routine:
     """The function from the variables `inputs` to the nodes `outputs`, in their declared types.
 
-    `seconds` estimates one call, `own_seconds` the same without its scans, which are
-    compiled when that pays, and `compile_seconds`
-    what compiling it would take.
+    `seconds` estimates one call, `own_seconds` the same without its scans, which are compiled
+    when that pays, and `compile_seconds` what compiling it would take.
     """
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:

@@ -72,8 +72,12 @@ class Program:
             given = jax.typeof(array)
             if (given.shape, given.dtype) != (node.shape, node.dtype):
                 raise TypeError(f"Expected an argument of type {node.aval}, but got {given}.")
-        env = dict(zip(code.parameters + variables, self.data + arrays, strict=True))
-        return graph.evaluate((code.effects, code.outputs), env)[1]
+        return graph.evaluate((code.effects, code.outputs), self.env(*arrays))[1]
+
+    def env(self, *args: Any) -> dict[Node, Any]:
+        """The value of each of the code's variables in a call with these arguments."""
+        variables = [*self.code.parameters, *jax.tree.leaves(self.code.inputs)]
+        return dict(zip(variables, [*self.data, *jax.tree.leaves(args)], strict=True))
 
     def tree_flatten(self) -> tuple[list[Any], Code]:
         return self.data, self.code

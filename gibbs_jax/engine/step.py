@@ -46,6 +46,11 @@ def report(step: Step, state: State) -> dict[str, jax.Array]:
     return {} if hook is None else dict(hook(state))
 
 
+def counts_faults(figure: str) -> bool:
+    """Whether a figure of `report` puts the draws in doubt when it is above zero."""
+    return figure.endswith(("divergences", "failures"))
+
+
 def is_bookkeeping(name: object) -> bool:
     return isinstance(name, str) and name.startswith("_")
 

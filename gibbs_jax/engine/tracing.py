@@ -44,10 +44,15 @@ class Chain(NamedTuple):
 
 def chain_keys(key: Key | jax.Array, chain: jax.Array) -> tuple[Key, Key]:
     """A chain's keys for its start and for its sweeps, whatever other chains there are."""
-    if not is_key(key):
-        key = jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)
-    start_key, chain_key = split(fold_in(key, chain))
+    start_key, chain_key = split(fold_in(typed_key(key), chain))
     return start_key, chain_key
+
+
+def typed_key(key: Key | jax.Array) -> Key:
+    """What `checked_key` returns, as a new-style key."""
+    if is_key(key):
+        return key
+    return jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)
 
 
 def checked_key(key: Any) -> Any:

@@ -26,10 +26,7 @@ _SCATTER_OPTIONS = ("indices_are_sorted", "unique_indices", "mode")
 
 def in_float64(program: Program, *arguments: Any) -> Any:
     """`program(*arguments)` without its side effects. JAX's x64 flag must be on."""
-    code = program.code
-    variables = [*code.parameters, *jax.tree.leaves(code.inputs)]
-    arrays = [*program.data, *jax.tree.leaves(arguments)]
-    return _evaluate(code.outputs, dict(zip(variables, arrays, strict=True)))
+    return _evaluate(program.code.outputs, program.env(*arguments))
 
 
 def _evaluate(outputs: Any, env: dict[Node, Any]) -> Any:

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from derive.expressions import BENT, LINEAR, random_expression
 from jax import lax
 from jax.scipy import special
 
 from gibbs_jax.engine import folding, graph
+from gibbs_jax.steps import links
 
 EDGES = np.array([-np.inf, -2.5, -1, -0.0, 0, 0.5, 1, 3, 1e30, np.inf, np.nan])
 WHOLE = np.array([-7, -2, 0, 3, 8], np.int32)
@@ -105,6 +107,32 @@ def test_data_are_folded_once_and_variables_never():
     total = x + data
     folding.fold([total, data], {x: MATRIX})
     assert total.value is None and folding.fold(data) is data.value
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_atoms_fold_without_jax(dtype, monkeypatch):
+    monkeypatch.delattr("gibbs_jax.engine.interpreter._in_jax")
+    x = np.array([-40, -13, -1, 0, 2, 50], dtype)
+    with jax.enable_x64(dtype == np.float64):
+        source = graph.variable(x)
+        atoms = [graph.atom(f.__name__, f, source) for f in (links.softplus, links.log_ndtr)]
+        found = np.array(folding.fold(atoms, {source: x}))
+    exact = np.logaddexp(0, x.astype(float)), scipy.special.log_ndtr(x.astype(float))
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, exact, rtol=20 * np.finfo(dtype).eps)
+
+
+def test_cached_calls_are_not_shared_between_meshes():
+    def through_graph(x):
+        data = graph.constant(np.float32(2))
+        return x * graph.evaluate(graph.call(jnp.broadcast_to, data, (3,)) + 1.0, {})
+
+    for axis in ("first", "second"):
+        mesh = jax.make_mesh((1,), (axis,), axis_types=(jax.sharding.AxisType.Auto,))
+        mapped = jax.shard_map(
+            through_graph, mesh=mesh, in_specs=jax.P(axis), out_specs=jax.P(axis)
+        )
+        np.testing.assert_array_equal(jax.jit(mapped)(np.ones(3, np.float32)), [3, 3, 3])
 
 
 def test_cached_calls_tell_equal_arguments_apart():
