@@ -41,15 +41,6 @@ def check_priors_are_own(model: Callable[..., Any], members: Members) -> None:
         )
 
 
-def check_whole(model: Callable[..., Any], data: Mapping[str, Any], members: Members) -> None:
-    """Traced labels that are given as floats are cut to integers, so a fraction would pass."""
-    for array in (x for x in members.arrays.values() if x.dtype.kind == "f"):
-        if np.array_equal(array[0], np.round(array[0])):
-            has_fraction = (array != np.round(array)).reshape(len(array), -1).any(axis=1)
-            if has_fraction.any():
-                read_member(model, data, members, int(has_fraction.argmax()))
-
-
 def check_data_in_float32(members: Members) -> None:
     """Members are rounded before the model sees them, so its own centring comes too late."""
     for name, array in members.arrays.items():

@@ -89,7 +89,6 @@ def sample_batch(
         if not fixed_priors:
             guards.check_priors_are_own(model, members)
         guards.read_member(model, data, members, 0)
-        guards.check_whole(model, data, members)
         check_padding(model, data, members, mask)
         check_gaps(model, data, members, mask)
 

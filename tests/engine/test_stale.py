@@ -34,3 +34,40 @@ def test_an_earlier_float32_trace_rounds_no_data(holder, by_hand):
             held(1.0)
         fit = gj.sample(0, gj.Sampler({"mu": 0.0}, step) if by_hand else model, **QUIET)
     assert abs(fit.draws["mu"].mean() - 0.7) < 4.5 * 0.5 / np.sqrt(4000)
+
+
+def model_of(values):
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(0, 1e4))
+        numpyro.sample("y", dist.Normal(mu, 1), obs=jnp.subtract(values, 10**8) - 9e8 * 10)
+
+    return model
+
+
+def test_large_integers_do_not_stay_wrapped():
+    y = 10**8 + 9 * 10**9 + np.array([1, 2, 3, 4])
+    with jax.enable_x64(False):
+        held = jax.jit(lambda x: x * y)
+        held(1)
+    mu = gj.sample(0, model_of(y), **QUIET).draws["mu"]
+    assert abs(mu.mean() - 2.5) < 4.5 * 0.5 / np.sqrt(4000)
+
+
+def test_a_copy_that_cannot_be_freed_is_refused():
+    y = 9.1e9 + np.array([0.1, 0.5, 0.9, 1.3])
+    with jax.enable_x64(False):
+        held = jax.make_jaxpr(lambda x: x * y)(1.0)
+    with pytest.raises(ValueError, match="rounded to 32 bits"):
+        gj.sample(0, model_of(y), **QUIET)
+    assert held.consts[0].dtype == np.float32
+
+
+def test_a_models_own_cast_to_float32_is_no_fault(monkeypatch):
+    y = np.array([0.1, 0.5, 0.9, 1.3])
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(0, 1e4))
+        numpyro.sample("y", dist.Normal(mu + y, 1), obs=y.astype(np.float32))
+
+    monkeypatch.delattr(jax, "clear_caches")
+    assert gj.derive(model).plan.methods("mu") == ["conjugate normal"]
