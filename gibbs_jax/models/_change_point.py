@@ -52,7 +52,7 @@ class Broken(Distribution):
     Its density costs the same for any number of rows, so that every position can be weighed.
     """
 
-    arg_constraints: ClassVar = {}
+    arg_constraints: ClassVar[dict] = {}
     pytree_data_fields = ("split", "means", "sigma", "present")
     support = constraints.real_vector
 

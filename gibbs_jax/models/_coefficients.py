@@ -67,10 +67,10 @@ class Coefficients:
         sd = _spreads(matrix, self.centres, columns)
         keys = [priors.key(f"beta[{name}]", *_bare(name), "beta") for name in columns]
         given = list(dict.fromkeys(filter(None, keys)))
-        members = [np.flatnonzero([key == each for key in keys]) for each in given]
-        free = np.flatnonzero([key is None for key in keys])
-        free = free[np.argsort([columns[j] not in apart for j in free], kind="stable")]
-        self.order = np.concatenate([*members, free])
+        members = [[j for j, key in enumerate(keys) if key == each] for each in given]
+        free = [j for j, key in enumerate(keys) if key is None]
+        free.sort(key=lambda j: columns[j] not in apart)
+        self.order = [j for own in [*members, free] for j in own]
         self.divisors = sd[self.order]
         centred = [bool(shrink) or apart.get(name, True) for name in columns]
         self.removed = np.where(centred, self.centres, 0.0)
@@ -86,7 +86,7 @@ class Coefficients:
             names.axis("coefficient", columns, ["beta"])
         if shrink:
             self.shrinkage = shrink([columns[j] for j in free], scale, priors, names)
-        elif len(free):
+        elif free:
             mixed = sum(columns[j] not in apart for j in free)
             widths = self._whiten(matrix, [columns[j] for j in self.order], len(free), mixed)
             parameter = Parameter(dist.Normal(0.0, widths), 0.0, scale.unit)
@@ -120,7 +120,7 @@ class Coefficients:
         self,
         priors: Priors,
         columns: Sequence[str],
-        free: np.ndarray,
+        free: Sequence[int],
         widths: np.ndarray,
         mixed: int,
     ) -> None:

@@ -29,7 +29,7 @@ WEIGHT_CONCENTRATION = 4.0
 class Ascending(dist.Distribution):
     """Independent draws from `base_dist`, sorted."""
 
-    arg_constraints: ClassVar = {}
+    arg_constraints: ClassVar[dict] = {}
     pytree_data_fields = ("base_dist",)
     support = dist.constraints.ordered_vector
 

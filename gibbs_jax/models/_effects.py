@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -131,7 +132,7 @@ class Effects:
             shape = float(prior.concentration) + (block[-1] - j - 1) / 2
             self._partials[j, k] = names.working(f"cor_{self.name}_{j}_{k}"), shape
 
-    def _to_working(self, raw: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+    def _to_working(self, raw: Sequence[Any]) -> list[np.ndarray]:
         return [(raw[k] - self._centres[k]) / self._spreads[k] for k in self.sloped]
 
     def new_slopes(self, table: Table) -> list[np.ndarray]:
@@ -147,7 +148,8 @@ class Effects:
             new = self._effects(factor, [f"{site}_new" for site in self._sites], unseen)
             effects = [jnp.concatenate(pair) for pair in zip(effects, new, strict=True)]
         by = dict(zip(self.sloped, slopes, strict=True))
-        return sum(x[codes] * by[k] if k in by else x[codes] for k, x in enumerate(effects))
+        first, *rest = (x[codes] * by[k] if k in by else x[codes] for k, x in enumerate(effects))
+        return sum(rest, first)
 
     def _cholesky(self, sds: Sequence[Array]) -> dict[tuple[int, int], Array]:
         """The entries of the covariance matrix's factor that are not zero."""

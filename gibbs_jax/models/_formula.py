@@ -145,7 +145,8 @@ def _terms(text: str, dot: Sequence[str] = ()) -> list[Term]:
 
 def _without_groups(text: str) -> tuple[str, list[str]]:
     """The text with a placeholder for each `(a | b)`, and what was inside each."""
-    kept, bars, depth, start, end = "", [], 0, 0, 0
+    kept, depth, start, end = "", 0, 0, 0
+    bars: list[str] = []
     for position, character in enumerate(text):
         depth += (character == "(") - (character == ")")
         if character == "(" and depth == 1:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpyro
-from jax import Array
+from jax.typing import ArrayLike
 
 from gibbs_jax.labels import Labels
 
@@ -78,7 +78,7 @@ class Names:
         return model
 
 
-def report(**sites: Array) -> None:
+def report(**sites: ArrayLike) -> None:
     for name, value in sites.items():
         numpyro.deterministic(name, value)
 

@@ -158,7 +158,7 @@ def _series(name: str, values: Any) -> pd.Series:
         raise ValueError(
             f"Column {name!r} has shape {shape}, but must have one value for each row."
         )
-    levels = getattr(getattr(values, "dtype", None), "categories", None)
+    levels: Any = getattr(getattr(values, "dtype", None), "categories", None)
     if isinstance(values, np.ma.MaskedArray):
         values = values.tolist()
     elif not isinstance(values, pd.Series | pd.Categorical | list | tuple):

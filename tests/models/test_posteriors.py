@@ -104,7 +104,7 @@ def test_grouped_models_agree_with_nuts(frame, name, groups):
     assert_agrees_with_nuts(grouped(frame, name, groups))
 
 
-@pytest.mark.skipif(not EVERYTHING, reason="takes a minute; set ALL_MODELS=1")
+@pytest.mark.skipif(not EVERYTHING, reason="takes minutes; set ALL_MODELS=1")
 def test_correlated_probit_effects_are_calibrated(frame):
     """NUTS diverges in this funnel."""
     model = grouped(frame[:60], "probit", "correlated")
