@@ -14,6 +14,7 @@ from gibbs_jax.derive.reading.reader import read_model
 from gibbs_jax.driver import sample
 from gibbs_jax.driver.failure import NaNError
 from gibbs_jax.driver.rounding import PrecisionError
+from gibbs_jax.partials import bound_arguments
 
 _MAX_ROUNDING = 1e-3  # of the range of a member's column
 
@@ -30,7 +31,7 @@ def read_member(
 
 def check_priors_are_own(model: Callable[..., Any], members: Members) -> None:
     """A ready model has taken its priors and its scales from the data that it holds."""
-    bound = getattr(model, "keywords", None) or {}
+    bound = bound_arguments(model)
     if (replaced := [x for x in members.arrays if x in bound]) and hasattr(model, "labels"):
         raise ModelError(
             f"This model was built for one data set, and `over` replaces its {replaced[0]!r}. "

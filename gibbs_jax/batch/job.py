@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +13,15 @@ from gibbs_jax.batch.preparing import for_each_member
 from gibbs_jax.batch.programs import Template
 from gibbs_jax.batch.result import STATISTICS, Batch, has_mixed, summarized
 from gibbs_jax.diagnostics.convergence import rhat_limit
-from gibbs_jax.driver.guards import available_memory
-from gibbs_jax.driver.layout import available_cores
 from gibbs_jax.driver.processes import Team
 from gibbs_jax.driver.programs import moving_sites, step_stats
 from gibbs_jax.driver.session import runner_for
+from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine.compiling import default_platform
 from gibbs_jax.engine.state import is_float, nbytes
+from gibbs_jax.engine.step import counts_faults
 from gibbs_jax.engine.tracing import MAX_ITERATIONS
+from gibbs_jax.host import available_cores, available_memory
 from gibbs_jax.labels import Labels
 
 # The memory of the members that run together. An accelerator needs many chains to be busy.
@@ -53,7 +53,7 @@ class Job:
         keeps_draws: bool,
         devices: Sequence[jax.Device] | None,
         team: Team,
-        pool: Executor,
+        pool: Pool,
     ) -> None:
         self._key, self._template, self._members, self._lengths = key, template, members, lengths
         self._keeps_draws, self._devices, self._pool = keeps_draws, devices, pool
@@ -117,7 +117,7 @@ class Job:
         for site in judged:
             converged &= has_mixed(statistics[site], self._sites[site].dtype, limit)
         for name, counts in stats.items():
-            if name.endswith(("divergences", "failures")):
+            if counts_faults(name):
                 converged &= counts.reshape(self.done, -1).sum(axis=1) == 0
         draws = complete(self._draws) if self._keeps_draws else {}
         interrupted = self.done < self._members.size

@@ -1,7 +1,6 @@
 """The work on each member's data alone, for many members at once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.compiling import Recent, default_platform, options
 from gibbs_jax.engine.folding import fold
@@ -26,7 +26,7 @@ _compiled = Recent(16)
 
 
 def for_each_member(
-    member: Mapping[str, Node], outputs: Sequence[Node], pool: Executor
+    member: Mapping[str, Node], outputs: Sequence[Node], pool: Pool
 ) -> Callable[[Arrays], list[np.ndarray]]:
     """The function from arrays for the variables `member` to `outputs`, all with a member axis."""
     program = Program.from_graph((dict(member),), list(outputs))
@@ -39,11 +39,9 @@ def for_each_member(
         setting = (program.code, size, platform, jax.config.jax_enable_x64)
         compiled = _compiled.get(setting, lambda: _compile(program, size, platform))
         part = partial(_in_jax, compiled, jax.device_put(program), size)
-    is_wide = jax.config.jax_enable_x64
 
     def work(arrays: Arrays, first: int) -> list[np.ndarray]:
-        with jax.enable_x64(is_wide):  # The setting belongs to a thread.
-            return part({name: x[first : first + size] for name, x in arrays.items()})
+        return part({name: x[first : first + size] for name, x in arrays.items()})
 
     def run(arrays: Arrays) -> list[np.ndarray]:
         firsts = range(0, _count(arrays), size)
@@ -69,10 +67,7 @@ def _compile(program: Program, size: int, platform: str) -> Callable[..., Any]:
         # On a CPU no member should wait for the slowest one's loop.
         return lax.map(program, arrays) if platform == "cpu" else jax.vmap(program)(arrays)
 
-    def stacked(node: Node) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((size, *node.shape), node.dtype)
-
-    lowered = jax.jit(mapped).lower(program, jax.tree.map(stacked, program.code.inputs[0]))
+    lowered = jax.jit(mapped).lower(program, graph.examples(program.code.inputs[0], (size,)))
     return lowered.compile(options(platform, one_thread=True, is_hot=True))
 
 

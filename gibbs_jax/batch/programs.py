@@ -19,8 +19,8 @@ from gibbs_jax.engine.folding import is_expansion
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_float, is_key
-from gibbs_jax.engine.step import Key, State, without_bookkeeping
-from gibbs_jax.engine.tracing import Chain, Phase, chain_keys
+from gibbs_jax.engine.step import State, without_bookkeeping
+from gibbs_jax.engine.tracing import Chain, Phase, chain_keys, typed_key
 from gibbs_jax.random import fold_in
 
 
@@ -86,7 +86,7 @@ class Template:
 
         def own(number: jax.Array, key: Any, first: jax.Array, *tables: jax.Array) -> Any:
             member, chain = jnp.divmod(number, np.int32(num_chains))
-            keys = chain_keys(fold_in(_typed(key), first + member), chain)
+            keys = chain_keys(fold_in(as_threefry(typed_key(key)), first + member), chain)
             return keys, [table.at[member].get(mode="promise_in_bounds") for table in tables]
 
         number = graph.variable(jax.ShapeDtypeStruct((), np.int32))
@@ -141,7 +141,3 @@ def _inlined(program: Program, traced: Any) -> _Graph:
     ]
     given = dict(zip(code.parameters, data, strict=True))
     return _Graph(code.inputs, *graph.replace((code.outputs, code.effects), given))
-
-
-def _typed(key: Any) -> Key:
-    return as_threefry(key if is_key(key) or key.ndim else jax.random.key(key))

@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -22,15 +21,18 @@ from gibbs_jax.batch.result import Batch
 from gibbs_jax.derive import DerivedSampler, ModelError, derive
 from gibbs_jax.derive.reading.arguments import describe
 from gibbs_jax.derive.reading.given import arguments_for
-from gibbs_jax.driver.layout import available_cores
 from gibbs_jax.driver.processes import in_step
 from gibbs_jax.driver.programs import names_in
-from gibbs_jax.driver.session import precision, progress_bar
+from gibbs_jax.driver.progress import progress_bar
+from gibbs_jax.driver.session import precision
+from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Key, Step
 from gibbs_jax.engine.tracing import check_counts, check_length, checked_key
 from gibbs_jax.fit import ConvergenceWarning
+from gibbs_jax.host import available_cores
 from gibbs_jax.labels import labels_of
+from gibbs_jax.partials import bound_arguments
 
 _LONG_WARMUP = 2_000_000  # sweeps over all chains
 
@@ -99,7 +101,7 @@ def sample_batch(
         names = names_in(getattr(model, "keep", None) if keep is None else keep)
         is_long = members.size * lengths.chains * lengths.warmup >= _LONG_WARMUP
         template = _template(model, derived, members, is_long, names)
-        pool = ThreadPoolExecutor(available_cores(), thread_name_prefix="gibbs-jax")
+        pool = Pool(available_cores())
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         (valid,) = for_each_member(template.member, [template.valid], pool)(members.at(slice(None)))
         if not valid.all():
@@ -140,7 +142,7 @@ def _shared(model: Any, data: Any, members: Members, mask: str) -> dict[str, Any
         )
     given = arguments_for(model, data, members.at(0))
     shared = [*getattr(data, "columns", data if isinstance(data, Mapping) else ())]
-    if members.padded and mask in [*shared, *(getattr(model, "keywords", None) or ())]:
+    if members.padded and mask in [*shared, *bound_arguments(model)]:
         raise ModelError(
             f"The members differ in length, so each gets its own {mask!r}, which would replace "
             "the shared one.\nGive it in `over`, with a value for each row of each member."

@@ -96,8 +96,7 @@ class Programs:
 
     @cached_property
     def _state(self) -> State:
-        outputs = self.init.code.outputs
-        return graph.examples(outputs)
+        return graph.examples(self.init.code.outputs)
 
     @cached_property
     def _prepare(self) -> Program:

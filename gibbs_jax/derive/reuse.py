@@ -20,8 +20,7 @@ from gibbs_jax.derive.model import Model, Site
 from gibbs_jax.derive.programs import Programs
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.compiling import Recent
-from gibbs_jax.engine.graph import Node
-from gibbs_jax.engine.staging import CALLBACKS
+from gibbs_jax.engine.graph import CALLBACKS, Node
 from gibbs_jax.engine.state import nbytes
 
 MAX_BYTES = 2**25  # of one model's data

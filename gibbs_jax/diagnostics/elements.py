@@ -1,6 +1,5 @@
 """Sites as collections of named scalar series."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -8,6 +7,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gibbs_jax.host import available_cores
 from gibbs_jax.labels import Labels
 
 Draws = Mapping[str, ArrayLike]
@@ -110,7 +110,7 @@ def over_blocks(statistic: Callable[[np.ndarray], np.ndarray], values: np.ndarra
             return statistic(np.ascontiguousarray(np.moveaxis(block, 2, 0), dtype=float))
 
     starts = range(0, flat.shape[2], step)
-    threads = min(MAX_THREADS, os.cpu_count() or 1, len(starts) // 4)
+    threads = min(MAX_THREADS, available_cores(), len(starts) // 4)
     if threads < 2:
         return np.concatenate([*map(of_block, starts)] or [np.empty(0)], axis=-1)
     with ThreadPoolExecutor(threads) as pool:

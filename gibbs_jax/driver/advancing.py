@@ -10,17 +10,18 @@ import numpy as np
 
 from gibbs_jax.diagnostics.running import Running
 from gibbs_jax.diagnostics.sums import Accumulator
+from gibbs_jax.driver.allocation import allocate_draws
 from gibbs_jax.driver.checkpoints import Checkpoint, check_checkpoint
 from gibbs_jax.driver.failure import NaNError, with_cause
 from gibbs_jax.driver.findings import Findings, is_finite
 from gibbs_jax.driver.fingerprint import prober
-from gibbs_jax.driver.guards import allocate_draws
 from gibbs_jax.driver.phase import Sink
 from gibbs_jax.driver.processes import Team
 from gibbs_jax.driver.programs import moving_sites, step_stats
+from gibbs_jax.driver.progress import progress_bar
 from gibbs_jax.driver.rounding import check_rounding
 from gibbs_jax.driver.runner import Runner
-from gibbs_jax.driver.session import progress_bar, runner_for
+from gibbs_jax.driver.session import runner_for
 from gibbs_jax.driver.starting import resume_chains, start_chains, with_shared_starts
 from gibbs_jax.engine.tracing import Chain, check_length
 from gibbs_jax.fit import Fit, Seconds

@@ -18,8 +18,8 @@ from gibbs_jax.driver.starting import key_of
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.tracing import Chain, check_counts
 from gibbs_jax.fit import Fingerprint, Fit, Recipe
+from gibbs_jax.partials import bound_arguments
 from gibbs_jax.storage import MismatchError, Unsaved
-from gibbs_jax.storage.fits import bound_arguments
 from gibbs_jax.storage.values import ColumnArray, DeviceArray
 
 

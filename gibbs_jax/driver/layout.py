@@ -1,6 +1,5 @@
 """How chains are laid out: one at a time or vectorised in groups, on threads or devices."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -138,10 +137,3 @@ def _suits_groups(step: Code, lanes: int) -> bool:
 
 def _work(nodes: list[graph.Node]) -> list[graph.Node]:
     return [node for node in nodes if node.inputs]
-
-
-def available_cores() -> int:
-    """The cores that this process may use, which `taskset` or a scheduler may have narrowed."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

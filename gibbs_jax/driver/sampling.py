@@ -24,8 +24,9 @@ from gibbs_jax.engine.step import Key
 from gibbs_jax.engine.tracing import Chain, check_counts, checked_key
 from gibbs_jax.fit import CHECKPOINT_SECONDS, Fit, Recipe, Seconds
 from gibbs_jax.labels import labels_of
+from gibbs_jax.partials import bound_arguments, innermost
 from gibbs_jax.storage.atomic import PathLike
-from gibbs_jax.storage.fits import bound_arguments, check_notes
+from gibbs_jax.storage.fits import check_notes
 
 Names = Sequence[str] | str | None
 
@@ -143,11 +144,9 @@ def _trace_sites(
 
 
 def _recipe(key: Any, sampler: Any, chain: Chain) -> Recipe:
-    function, name = sampler.model, None
+    function, name = innermost(sampler.model), None
     options: dict[str, Any] = {"init": {}, "textbook": False}
     if function is not None:
-        while hasattr(function, "func"):
-            function = function.func
         function = function if hasattr(function, "__qualname__") else type(function)
         name, options = f"{function.__module__}:{function.__qualname__}", sampler.options
     return Recipe(

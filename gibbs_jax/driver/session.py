@@ -1,8 +1,8 @@
-"""What surrounds a run on the host: its float width, devices, threads and progress bar."""
+"""What surrounds a run on the host: its float width, devices and threads."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import jax
@@ -10,12 +10,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from gibbs_jax.driver.kernels import kernels_for
-from gibbs_jax.driver.layout import available_cores
 from gibbs_jax.driver.processes import in_step
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine.devices import checked_devices, default_devices
 from gibbs_jax.engine.tracing import Chain
+from gibbs_jax.host import available_cores
 
 
 def precision(dtype: DTypeLike) -> AbstractContextManager:
@@ -50,28 +50,6 @@ def runner_for(
         if kernels.uses_lapack and is_parallel and (blas := _blas_threads()):
             stack.enter_context(blas.limit(limits=1, user_api="blas"))
         yield runner
-
-
-@contextmanager
-def progress_bar(
-    total: int, shown: bool, unit: str = "sweeps"
-) -> Iterator[Callable[[str, Iterable[int]], None]]:
-    """Gives a function that works through a phase's rounds, under a progress bar or not."""
-    if not shown:
-        yield partial(_work_through, None)
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, unit=f" {unit}", unit_scale=True) as bar:
-        yield partial(_work_through, bar)
-
-
-def _work_through(bar: Any, label: str, rounds: Iterable[int]) -> None:
-    if bar is not None:
-        bar.set_description(label, refresh=False)
-    for done in rounds:
-        if bar is not None:
-            bar.update(done)
 
 
 def _keep_scratch_memory() -> None:

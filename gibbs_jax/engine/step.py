@@ -12,6 +12,8 @@ from typing import Any
 import jax
 from jax.tree_util import register_pytree_node_class
 
+from gibbs_jax.partials import innermost
+
 Key = jax.Array
 State = Any
 Step = Callable[[Key, State], State]
@@ -64,8 +66,7 @@ def without_bookkeeping(state: State) -> State:
 
 def name_of(step: object) -> str:
     """What to call `step` in a message."""
-    while hasattr(step, "func"):
-        step = step.func
+    step = innermost(step)
     return getattr(step, "__name__", type(step).__name__)
 
 

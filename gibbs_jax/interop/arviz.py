@@ -12,6 +12,7 @@ import numpy as np
 from gibbs_jax import __version__
 from gibbs_jax.diagnostics.elements import Sites, checked, chosen
 from gibbs_jax.interop.axes import SAMPLE_DIMS, Axes
+from gibbs_jax.partials import bound_arguments
 
 if TYPE_CHECKING:
     from gibbs_jax.fit import Fit
@@ -117,7 +118,7 @@ def _observed_data(replay: Replay) -> dict[str, np.ndarray]:
 def _constant_data(fit: Fit, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The model's numeric arguments, other than those that an observed site has the name of."""
     found = {}
-    for name, value in {**getattr(fit.model, "keywords", {}), **fit.data}.items():
+    for name, value in {**bound_arguments(fit.model), **fit.data}.items():
         is_array = isinstance(value, int | float) or hasattr(value, "__array__")
         if is_array and name not in (*observed, *SAMPLE_DIMS):
             found[name] = np.asarray(value)

@@ -22,7 +22,7 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key
-from gibbs_jax.engine.step import State, looped, prepare, report
+from gibbs_jax.engine.step import State, counts_faults, looped, prepare, report
 from gibbs_jax.interop.init_params import check_names, check_possible, constrained
 from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent
 
@@ -132,7 +132,7 @@ class Chains:
 
     def _diverged(self, old: State, new: State) -> jax.Array:
         before, after = report(self.sweep, old), report(self.sweep, new)
-        faults = [name for name in after if name.endswith(("divergences", "failures"))]
+        faults = [name for name in after if counts_faults(name)]
         return jnp.array([jnp.any(after[name] > before[name]) for name in faults]).any()
 
     def _check_fits(self, state: KernelState, chains: tuple[int, ...]) -> None:
@@ -197,7 +197,5 @@ def _mapped(function: Callable[..., Any], chains: tuple[int, ...]) -> Callable[.
 
 def _in_numpy(program: Program, args: Any) -> Any:
     """A start is made once, which would not repay compiling it."""
-    code = program.code
-    variables = [*code.parameters, *jax.tree.leaves(code.inputs)]
-    arrays = [x if is_key(x) else np.asarray(x) for x in jax.tree.leaves((program.data, args))]
-    return fold(code.outputs, dict(zip(variables, arrays, strict=True)))
+    env = {node: x if is_key(x) else np.asarray(x) for node, x in program.env(args).items()}
+    return fold(program.code.outputs, env)

@@ -24,13 +24,13 @@ from gibbs_jax.derive.reading.scans import unroll_scans
 from gibbs_jax.derive.reading.statement import Statement
 from gibbs_jax.diagnostics.elements import Sites, site_names
 from gibbs_jax.driver.fingerprint import model_has_changed
-from gibbs_jax.driver.guards import available_memory
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.staging import working_bytes
 from gibbs_jax.engine.state import nbytes
+from gibbs_jax.host import available_memory
 
 if TYPE_CHECKING:
     from gibbs_jax.fit import Fit

@@ -11,6 +11,7 @@ from gibbs_jax.diagnostics.running import Running
 from gibbs_jax.diagnostics.sums import Sums
 from gibbs_jax.fit import Fingerprint, Fit, Recipe, Seconds
 from gibbs_jax.labels import Labels
+from gibbs_jax.partials import bound_arguments
 from gibbs_jax.storage import archive
 from gibbs_jax.storage.atomic import PathLike
 from gibbs_jax.storage.values import Unsaved, Unsupported, encode
@@ -44,11 +45,6 @@ def read_fit(path: PathLike) -> Fit:
         return _as_fit(document)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise archive.damaged(path, error) from error
-
-
-def bound_arguments(model: Any) -> dict[str, Any]:
-    """The keywords that a `functools.partial` holds."""
-    return dict(getattr(model, "keywords", None) or {})
 
 
 def flat_state(state: Any) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gibbs_jax as gj
-from gibbs_jax.driver.outlines import agree, sketch
+from gibbs_jax.driver.fingerprint.outlines import agree, sketch
 from gibbs_jax.storage import MismatchError
 
 pytestmark = pytest.mark.filterwarnings("ignore::gibbs_jax.ConvergenceWarning")

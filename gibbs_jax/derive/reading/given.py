@@ -16,6 +16,7 @@ from gibbs_jax.derive.reading.arguments import (
     snapshot,
 )
 from gibbs_jax.derive.reading.recording import Recorder
+from gibbs_jax.partials import bound_arguments
 
 
 def arguments_for(
@@ -41,7 +42,7 @@ def _columns(model: Callable[..., Any], table: Any, others: Mapping[str, Any]) -
     if twice := [name for name in used if used.count(name) > 1]:
         raise ModelError(f"The table has two columns called {twice[0]!r}. Rename one.")
     # A ready model holds its arrays transformed, such as log(y) under the name y.
-    if held := [name for name in used if name in (getattr(model, "keywords", None) or ())]:
+    if held := [name for name in used if name in bound_arguments(model)]:
         raise ModelError(
             f"{describe(model)} holds its own {held[0]!r}, which the table's column would replace."
             "\nLeave the table out; or, to replace it, pass a dict of the arguments."

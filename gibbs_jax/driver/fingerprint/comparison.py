@@ -1,8 +1,4 @@
-"""Telling whether a model and its sampler are those that made a fit.
-
-Outlines see every change, but can be compared only under the same software. Under other software,
-probes decide.
-"""
+"""Taking a fingerprint, and saying in words how two differ."""
 
 import hashlib
 from collections.abc import Callable
@@ -14,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from gibbs_jax.driver.outlines import Outline, agree, among, outline, program_outline
-from gibbs_jax.driver.probes import Probes, probe_model, probe_sweep
+from gibbs_jax.driver.fingerprint.outlines import Outline, agree, among, outline, program_outline
+from gibbs_jax.driver.fingerprint.probes import Probes, probe_model, probe_sweep
 from gibbs_jax.driver.session import precision
 from gibbs_jax.engine import Sampler, graph
 from gibbs_jax.engine.state import named_leaves
@@ -148,9 +144,9 @@ def _probe(
 @cache
 def _software() -> str:
     """What an outline depends on. Our own version number may stay while the code changes."""
-    package, source = Path(__file__).parents[1], hashlib.sha256()
+    package, source = Path(__file__).parents[2], hashlib.sha256()
     folders = (f"{folder}/**/*.py" for folder in ("derive", "engine", "random", "steps"))
-    for pattern in (*folders, "driver/fingerprint.py", "driver/outlines.py"):
+    for pattern in (*folders, "driver/fingerprint/comparison.py", "driver/fingerprint/outlines.py"):
         for path in sorted(package.glob(pattern)):
             source.update(path.read_bytes())
     return (

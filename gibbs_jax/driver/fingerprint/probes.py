@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from gibbs_jax.driver.outlines import sketch
+from gibbs_jax.driver.fingerprint.outlines import sketch
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import fixed_key, named_leaves, with_keys
