@@ -16,6 +16,7 @@ class Labels:
         hidden: Working sites. They are stored, but left out of summaries, plots and checks,
             because other sites report the same thing in a form that chains can be compared on.
         notes: Lines that summaries print, such as how many rows were left out.
+        order: The sites that summaries, plots and exports show first, in this order.
     """
 
     dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -23,6 +24,7 @@ class Labels:
     priors: Mapping[str, str] = field(default_factory=dict)
     hidden: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    order: tuple[str, ...] = ()
 
     def positions(
         self, site: str, shape: tuple[int, ...], origin: int = 0

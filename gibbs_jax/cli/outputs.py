@@ -15,6 +15,7 @@ import gibbs_jax as gj
 from gibbs_jax.cli.messages import BAD_INPUT, INTERRUPTED, explained, reworded, tell
 from gibbs_jax.diagnostics import plot_path
 from gibbs_jax.diagnostics.plots import KINDS
+from gibbs_jax.diagnostics.summary import ALL_ROWS
 from gibbs_jax.storage.atomic import replacing
 
 if TYPE_CHECKING:
@@ -75,7 +76,8 @@ def _summary(fit: "gj.Fit", options: Namespace) -> str:
     """A fit from Python may have running summaries beside its draws, or in their place."""
     tables: list[Any] = [fit.summary(options.sites)] if fit.draws or not fit.running else []
     tables += [fit.running] if fit.running else []
-    return "\n\n".join(x.to_text(max_rows=None) if options.all_rows else str(x) for x in tables)
+    texts = (x.to_text(max_rows=None) if options.all_rows else str(x) for x in tables)
+    return "\n\n".join(texts).replace(ALL_ROWS, "--all-rows")
 
 
 def _print(text: str) -> None:

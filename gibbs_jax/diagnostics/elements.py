@@ -70,8 +70,9 @@ def site_names(draws: Draws, sites: Sites, labels: Labels | None) -> list[str]:
     """The names asked for. By default, the sites that are not hidden, unless all of them are."""
     if sites is not None:
         return [sites] if isinstance(sites, str) else list(dict.fromkeys(sites))
-    hidden = labels.hidden if labels else ()
-    return [site for site in draws if site not in hidden] or list(draws)
+    labels = labels or Labels()
+    names = dict.fromkeys([*(site for site in labels.order if site in draws), *draws])
+    return [site for site in names if site not in labels.hidden] or list(names)
 
 
 def chosen(draws: Draws, sites: Sites, labels: Labels | None) -> dict[str, np.ndarray]:
@@ -85,7 +86,11 @@ def chosen(draws: Draws, sites: Sites, labels: Labels | None) -> dict[str, np.nd
 
 
 def unknown_site(name: str, known: Iterable[str]) -> ValueError:
-    return ValueError(f"There is no site {name!r}. The sites are {', '.join(known)}.")
+    sites, site = list(known), str(name).partition("[")[0]
+    if site in sites:
+        return ValueError(f"{name!r} is no site. Name the whole site, {site!r}.")
+    shown = [site for site in sites if not site.startswith("_")] or sites
+    return ValueError(f"There is no site {name!r}. The sites are {', '.join(shown)}.")
 
 
 def take(values: np.ndarray, flat_index: ArrayLike) -> np.ndarray:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MAX_SITES, MAX_NAMED_SITES = 12, 40
 MAX_ROWS = 40  # of a site, each with its name; a larger site is sorted
 SORTED_ROWS, SORTED_NAMES = 150, 9
+TIME, TIME_NAMES = "time", 5  # A large site along an axis of this name is drawn as a series.
 MAX_LETTERS = 40
 ROW_INCHES, AXIS_INCHES = 0.22, 0.35
 
@@ -33,20 +34,22 @@ def plot_forest(draws: Draws, sites: Sites, labels: Labels | None) -> "Figure":
     height = ROW_INCHES * np.mean(rows) + AXIS_INCHES + 0.2 / len(shown)
     figure, grid = grid_of(len(shown), 1, 8, height, height_ratios=rows)
     for axes, site in zip(grid[:, 0], shown, strict=True):
-        _panel(axes, site, arrays[site], np.array(wanted[site]), labels)
+        _panel(axes, site, arrays[site], np.array(wanted[site]), labels or Labels())
     note = f" ({len(shown)} of {len(wanted):,} sites)" if len(shown) < len(wanted) else ""
     figure.suptitle("Medians with central 50% and 95% intervals" + note, fontsize="medium")
     return figure
 
 
 def _panel(
-    axes: "Axes", site: str, values: np.ndarray, indices: np.ndarray, labels: Labels | None
+    axes: "Axes", site: str, values: np.ndarray, indices: np.ndarray, labels: Labels
 ) -> None:
     shape, count = values.shape[2:], len(indices)
     is_whole = np.array_equal(indices, np.arange(values[0, 0].size))
     quantiles = over_blocks(_quantiles, values if is_whole else take(values, indices))
     if len(broken := indices[np.isnan(quantiles[0])]):
         raise not_finite(element_name(site, shape, broken[0], labels))
+    if is_whole and count > MAX_ROWS and len(shape) == 1 and labels.dims.get(site) == (TIME,):
+        return _along_time(axes, site, values, quantiles, labels)
     named = np.arange(count)
     if count > MAX_ROWS:
         order = np.argsort(-quantiles[2], kind="stable")[_evenly(count, SORTED_ROWS)]
@@ -65,6 +68,23 @@ def _panel(
     axes.set_yticks(named, shortened(names, MAX_LETTERS), parse_math=False)
     margin = max(0.6, len(rows) / 40)
     axes.set_ylim(rows[-1] + margin, -margin)
+
+
+def _along_time(
+    axes: "Axes", site: str, values: np.ndarray, quantiles: np.ndarray, labels: Labels
+) -> None:
+    """A series keeps its order. The quantiles of a state say little, so its mean is drawn too."""
+    low, lower, median, upper, high = quantiles
+    times, is_state = np.arange(len(median)), values.dtype.kind != "f"
+    axes.fill_between(times, low, high, color="C0", alpha=0.2, linewidth=0)
+    axes.fill_between(times, lower, upper, color="C0", alpha=0.5, linewidth=0)
+    axes.plot(times, values.mean(axis=(0, 1)) if is_state else median, color="0.1", linewidth=1)
+    (names,), named = labels.positions(site, median.shape), _evenly(len(times), TIME_NAMES)
+    ticks = shortened([str(names[time]) for time in named], MAX_LETTERS // 2)
+    axes.set_xticks(named, ticks, parse_math=False)
+    axes.set_xlim(0, times[-1])
+    title = f"{site} over time" + ", with its mean as the line" * is_state
+    axes.set_title(title, fontsize="small", loc="left", parse_math=False)
 
 
 def _quantiles(series: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ MAX_CURVES = 40
 MIN_BARS, MAX_BARS = 12, 40
 MAX_GROUPS, MIN_GROUP = 10, 15
 MIN_SMOOTHED = 20  # observations, below which each is shown by itself
+POINT_MASS = 0.05  # The share of simulated values that are equal, beyond which none is smoothed.
 MAX_LETTERS = 40
 
 
@@ -47,6 +48,8 @@ def plot_replicates(sites: Mapping[str, Replicated], total: int) -> "Figure":
             _calibration(axes, observed, simulated)
         elif site.is_discrete:
             _frequencies(axes, observed, simulated)
+        elif _has_point_mass(simulated):
+            _distributions(axes, observed, simulated)
         else:
             _densities(axes, observed, simulated)
         if len(observed) < site.total:
@@ -67,10 +70,33 @@ def _is_binary(site: Replicated) -> bool:
     return site.is_discrete and all(((x == 0) | (x == 1)).all() for x in values)
 
 
+def _has_point_mass(simulated: np.ndarray) -> bool:
+    counts = np.unique(simulated[:MAX_CURVES], return_counts=True)[1]
+    return counts.max() > max(1, POINT_MASS * counts.sum())
+
+
+def _span(observed: np.ndarray, curves: np.ndarray) -> tuple[float, float]:
+    ends = [*bulk(observed), *np.quantile(curves, [0.005, 0.995])]
+    return (min(ends), max(ends)) if np.ptp(ends) else (ends[0] - 1, ends[0] + 1)
+
+
+def _distributions(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
+    """Values that pile up, as at a limit of censoring, have no density."""
+    curves = simulated[:MAX_CURVES]
+    low, high = _span(observed, curves)
+    grid = np.linspace(low - (high - low) / 50, high + (high - low) / 50, GRID_POINTS)
+    ordered = np.sort(np.vstack([observed, curves]))
+    seen, *shares = (np.searchsorted(row, grid, side="right") / len(row) for row in ordered)
+    for number, share in enumerate(shares):
+        label = None if number else "simulated data sets"
+        axes.plot(grid, share, color="C0", alpha=0.25, linewidth=0.8, label=label)
+    axes.plot(grid, seen, color="0.1", linewidth=1.8, label="observed")
+    axes.set(xlabel="Value", ylabel="Share at or below", ylim=(0, 1))
+
+
 def _densities(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
     curves = simulated[:MAX_CURVES]
-    ends = [*bulk(observed), *np.quantile(curves, [0.005, 0.995])]
-    span = (min(ends), max(ends)) if np.ptp(ends) else (ends[0] - 1, ends[0] + 1)
+    span = _span(observed, curves)
     for number, values in enumerate(curves):
         (grid,), density = smoothed([values], [span], GRID_POINTS)
         label = None if number else "simulated data sets"

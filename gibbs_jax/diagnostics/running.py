@@ -16,6 +16,7 @@ from gibbs_jax.diagnostics.elements import (
     site_names,
     unknown_site,
 )
+from gibbs_jax.diagnostics.summary import MAX_ROWS, as_cells, left_out, shown_elements
 from gibbs_jax.diagnostics.sums import ENOUGH_BATCHES, Sums, batch_length, most_batches
 from gibbs_jax.diagnostics.tables import Table, html_table, text_table
 from gibbs_jax.labels import Labels
@@ -23,7 +24,6 @@ from gibbs_jax.labels import Labels
 if TYPE_CHECKING:
     import pandas
 
-MAX_ROWS = 60
 _HEADINGS = {
     "mean": "Mean",
     "sd": "SD",
@@ -185,29 +185,15 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
         return f"Running summaries of {self.num_chains:,} chains of {self.num_samples:,} draws"
 
     def _table(self, max_rows: int | None) -> tuple[Table, list[str]]:
-        sizes = {s: self.sums[s].first[0].size for s in site_names(self.sums, None, self.labels)}
-        room = total = sum(sizes.values())
-        if max_rows is not None and total > max_rows:
-            room = max(1, max_rows // len(sizes))
+        sites = {site: self._flat(site) for site in site_names(self.sums, None, self.labels)}
         columns = list(_HEADINGS)[: None if self.superchains else -1]
+        rhats = [found[columns[-1]] for found in sites.values()]
         table = [["", *(_HEADINGS[column] for column in columns)]]
-        for site, size in sizes.items():
-            found, shown = self._flat(site), list(range(min(size, room)))
-            if size > room:
-                shown[-1] = max(shown[-1], int(np.nan_to_num(found[columns[-1]]).argmax()))
+        for (site, found), shown in zip(
+            sites.items(), shown_elements(rhats, max_rows), strict=True
+        ):
             for index in shown:
                 name = element_name(site, self.sums[site].first.shape[1:], index, self.labels)
-                table.append([name, *_cells({c: float(found[c][index]) for c in columns})])
-        if len(table) > total:
-            return table, []
-        return table, [
-            f"Showing {len(table) - 1:,} of {total:,} elements: the first of each site, and the "
-            "one with its largest R-hat."
-        ]
-
-
-def _cells(row: dict[str, float]) -> list[str]:
-    mean, sd = abs(row["mean"]), row["sd"]
-    digits = min(16, 4 + int(np.log10(mean / sd))) if 0 < sd < mean < np.inf else 4
-    formats = {"mean": f".{digits}g", "sd": ".4g", "mcse": ".4g", "ess": ".0f"}
-    return ["NA" if np.isnan(x) else format(x, formats.get(k, ".3f")) for k, x in row.items()]
+                cells = as_cells({column: float(found[column][index]) for column in columns})
+                table.append([name, *cells.values()])
+        return table, left_out(len(table) - 1, sum(map(len, rhats)))

@@ -1,6 +1,7 @@
 """The table of posterior statistics, for a terminal, a notebook or a data frame."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from gibbs_jax.diagnostics.elements import (
     element_names,
     over_blocks,
     standardized,
+    unknown_site,
 )
 from gibbs_jax.diagnostics.mixing import Mixing, quantile
 from gibbs_jax.diagnostics.spectrum import spectral_se
@@ -30,6 +32,9 @@ QUANTILES = {"2.5%": 0.025, "25%": 0.25, "50%": 0.5, "75%": 0.75, "97.5%": 0.975
 COLUMNS = (*MOMENTS, *MIXING, *QUANTILES)
 
 MAX_ROWS = 60
+SAMPLE_ROWS = 5  # of a site that does not fit
+ALL_ROWS = "to_text(max_rows=None)"
+MAX_PLAIN = 1e9  # Below it, a whole number is no longer than one with an exponent.
 MAX_LETTERS = 48  # of a name, unless every row is asked for
 
 
@@ -37,7 +42,8 @@ MAX_LETTERS = 48  # of a name, unless every row is asked for
 class Summary:
     """What coda's `summary` reports, with effective sample sizes and R-hat.
 
-    `summary["mu"]["mean"]` is a statistic in the shape of its site.
+    `summary["mu"]["mean"]` is a statistic in the shape of its site. An element's name, such as
+    `"beta[age]"`, gives that element's.
     """
 
     statistics: dict[str, dict[str, np.ndarray]]
@@ -48,7 +54,12 @@ class Summary:
     labels: Labels = field(default_factory=Labels)
 
     def __getitem__(self, site: str) -> dict[str, np.ndarray]:
-        return self.statistics[site]
+        if site in self.statistics:
+            return self.statistics[site]
+        names, columns = self._flat()
+        if site not in names:
+            raise KeyError(str(unknown_site(site, self.statistics)))
+        return {column: values[names.index(site)] for column, values in columns.items()}
 
     def to_frame(self) -> "pandas.DataFrame":
         """Every element as a row of a pandas data frame."""
@@ -105,24 +116,11 @@ class Summary:
         }
 
     def _shown(self, max_rows: int | None) -> list[int]:
-        """Rows to print. Small sites stay whole, and large ones share the room that is left."""
-        sizes = np.array([site["mean"].size for site in self.statistics.values()])
-        room = int(sizes.max())
-        if max_rows is not None:
-            shares = range(1, max_rows + 1)
-            room = max((n for n in shares if np.minimum(sizes, n).sum() <= max_rows), default=1)
-        rows: list[int] = []
-        for end, size, site in zip(sizes.cumsum(), sizes, self.statistics.values(), strict=True):
-            chosen = list(range(min(int(size), room)))
-            if size > room:
-                worst = int(np.nan_to_num(np.ravel(site["rhat"])).argmax())
-                chosen[-1] = max(chosen[-1], worst)
-            rows += [int(end - size) + index for index in chosen]
-        if max_rows is not None and len(rows) > max_rows:
-            rhats = np.concatenate([np.ravel(site["rhat"]) for site in self.statistics.values()])
-            rest = rows[max(max_rows, 1) - 1 :]
-            rows[-len(rest) :] = [rest[np.nan_to_num(rhats[rest]).argmax()]]
-        return rows
+        """The positions, among all elements, of the rows to print."""
+        rhats = [np.ravel(site["rhat"]) for site in self.statistics.values()]
+        starts = np.cumsum([0, *map(len, rhats)])[:-1]
+        shown = shown_elements(rhats, max_rows)
+        return [int(start) + k for start, own in zip(starts, shown, strict=True) for k in own]
 
     def _tables(self, max_rows: int | None) -> tuple[dict[str, Table], list[str]]:
         names, columns = self._flat()
@@ -133,31 +131,64 @@ class Summary:
             [names[row] for row in rows], sys.maxsize if max_rows is None else MAX_LETTERS
         )
         for row, head in zip(rows, heads, strict=True):
-            cell = {column: float(values[row]) for column, values in columns.items()}
-            digits = _digits(cell["mean"], cell["sd"])
-            formats = dict.fromkeys(("mean", *QUANTILES), f".{digits}g")
-            formats |= {"ess_bulk": ".0f", "ess_tail": ".0f", "rhat": ".3f"}
-            text = {
-                column: "NA" if np.isnan(value) else format(value, formats.get(column, ".4g"))
-                for column, value in cell.items()
-            }
+            text = as_cells({column: float(values[row]) for column, values in columns.items()})
             first.append([head, *(text[column] for column in (*MOMENTS, *MIXING))])
             second.append([head, *(text[column] for column in QUANTILES)])
         tables = {"1. Mean, spread, standard error of the mean, and mixing:": first}
         tables["2. Quantiles:"] = second
-        if len(rows) == len(names):
-            return tables, []
-        return tables, [
-            f"Showing {len(rows):,} of {len(names):,} elements: the first of each site, and the "
-            "one with its largest R-hat."
-        ]
+        return tables, left_out(len(rows), len(names))
 
 
-def _digits(mean: float, sd: float) -> int:
-    """Enough significant digits to show the spread of draws that lie far from zero."""
-    if not 0 < sd < abs(mean) < np.inf:
-        return 4
-    return min(16, 4 + int(np.log10(abs(mean) / sd)))
+def shown_elements(rhats: Sequence[np.ndarray], max_rows: int | None) -> list[list[int]]:
+    """For each site, the elements to print: all if there is room, or else its first and its worst.
+
+    Sites stay whole from the smallest up. Thousands of group effects must not crowd out the
+    twentieth coefficient.
+    """
+    sizes = np.array([len(each) for each in rhats])
+    if max_rows is None or sizes.sum() <= max_rows:
+        return [list(range(size)) for size in sizes]
+    samples = range(1, SAMPLE_ROWS + 1)
+    counts = np.minimum(
+        sizes, max((n for n in samples if np.minimum(sizes, n).sum() <= max_rows), default=1)
+    )
+    for site in np.argsort(sizes, kind="stable"):
+        if counts.sum() - counts[site] + sizes[site] <= max_rows:
+            counts[site] = sizes[site]
+    scores = [np.nan_to_num(each) for each in rhats]
+    shown = [
+        [*range(count - 1), max(count - 1, int(score.argmax()))] if count else []
+        for count, score in zip(counts, scores, strict=True)
+    ]
+    if len(shown) > max_rows:  # Even one row for each site is too many.
+        rest = range(max(max_rows, 1) - 1, len(shown))
+        worst = max(rest, key=lambda site: scores[site].max(initial=0))
+        shown[rest.start :] = [shown[site] if site == worst else [] for site in rest]
+    return shown
+
+
+def left_out(shown: int, total: int) -> list[str]:
+    note = (
+        f"Showing {shown:,} of {total:,} elements: of a large site, the first and the one with the "
+        f"largest R-hat. For all, use {ALL_ROWS}."
+    )
+    return [note] if shown < total else []
+
+
+def as_cells(row: Mapping[str, float]) -> dict[str, str]:
+    """One element's statistics as text, with enough digits to show a spread far from zero."""
+    mean, sd = abs(row["mean"]), row["sd"]
+    digits = min(16, 4 + int(np.log10(mean / sd))) if 0 < sd < mean < np.inf else 4
+
+    def cell(column: str, value: float) -> str:
+        if np.isnan(value):
+            return "NA"
+        if column.startswith("ess") or column.endswith("rhat"):
+            return format(value, ".0f" if column.startswith("ess") else ".3f")
+        text = format(value, f".{digits if column == 'mean' or column in QUANTILES else 4}g")
+        return format(value, ".0f") if "e+" in text and abs(value) < MAX_PLAIN else text
+
+    return {column: cell(column, value) for column, value in row.items()}
 
 
 def summarize(

@@ -45,3 +45,18 @@ def test_warnings_name_elements_and_skip_working_sites():
 def test_an_element_is_found_by_its_label_before_its_position(name, index):
     line = plot(DRAWS, sites=f"beta[{name}]", labels=LABELS).axes[0].lines[0]
     np.testing.assert_array_equal(line.get_ydata(), DRAWS["beta"][0, :, index])
+
+
+def test_the_order_puts_sites_first_and_drops_none():
+    labels = Labels(order=("raw", "absent", "grid"))
+    assert list(summarize(DRAWS, labels=labels).statistics) == ["raw", "grid", "beta"]
+    assert plot(DRAWS, labels=labels).axes[0].get_title() == "Trace of raw"
+
+
+def test_the_summary_gives_an_element_by_its_name():
+    summary = summarize(DRAWS, labels=LABELS)
+    assert summary["beta[age]"]["mean"] == pytest.approx(DRAWS["beta"][..., 1].mean())
+    with pytest.raises(KeyError, match="The sites are beta, grid"):
+        summary["age"]
+    with pytest.raises(ValueError, match="Name the whole site, 'beta'"):
+        summarize(DRAWS, sites="beta[age]", labels=LABELS)

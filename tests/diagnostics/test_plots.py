@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from gibbs_jax.diagnostics import plot, plot_path
+from gibbs_jax.diagnostics.replicates import Replicated, plot_replicates
 from gibbs_jax.labels import Labels
 
 RNG = np.random.default_rng(0)
@@ -73,3 +74,22 @@ def test_long_labels_are_cut_but_stay_apart(kind):
     names = titles if kind == "trace" else [x.get_text() for x in figure.axes[0].get_yticklabels()]
     assert [name[-3:] for name in names] == ["b0]", "b1]"]
     assert all(len(name) < 50 and name.isprintable() for name in names)
+
+
+def test_a_forest_keeps_a_series_in_its_order():
+    level = np.random.default_rng(0).normal(np.sin(np.arange(60)), size=(2, 50, 60))
+    years = tuple(f"${year}$" for year in range(1900, 1960))
+    labels = Labels(dict.fromkeys(["level", "state"], ("time",)), {"time": years})
+    top, bottom = plot({"level": level, "state": 1 * (level > 0)}, "forest", labels=labels).axes
+    np.testing.assert_allclose(top.lines[0].get_ydata(), np.median(level, axis=(0, 1)))
+    np.testing.assert_allclose(bottom.lines[0].get_ydata(), np.mean(level > 0, axis=(0, 1)))
+    last = top.get_xticklabels()[-1]
+    assert (last.get_text(), last.get_parse_math()) == ("$1959$", False)
+
+
+def test_censored_data_are_shown_by_their_distribution_function():
+    observed, *simulated = np.maximum(np.random.default_rng(0).normal(size=(21, 200)), 0)
+    site = Replicated(observed, np.array(simulated), is_discrete=False, total=200)
+    grid, share = plot_replicates({"y": site}, 1).axes[0].lines[-1].get_data()
+    np.testing.assert_allclose(share, np.mean(observed <= grid[:, None], axis=1))
+    assert share[0] == 0

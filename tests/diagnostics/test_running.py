@@ -97,7 +97,7 @@ def test_a_large_site_prints_its_first_and_worst_elements():
     lines = str(summary).splitlines()
     assert len(lines) < 70
     assert lines[-3].split()[:2] == ["x[321]", f"{values[..., 321].mean():.2f}"]
-    assert "Showing 60 of 500" in summary._repr_html_()
+    assert "Showing 5 of 500" in summary._repr_html_()
     assert summary.to_frame()["rhat"].idxmax() == "x[321]"
 
 

@@ -85,9 +85,32 @@ def test_a_long_summary_shows_small_sites_whole_and_the_worst_element():
     summary = summarize({"big": big, "small": rng.normal(size=(2, 100, 3))}, start=101, thinning=5)
     text = str(summary)
     assert len(text.splitlines()) < 140
-    for part in ("Iterations = 101:596", "big[321]", "small[2]", "60 of 503"):
+    for part in ("Iterations = 101:596", "big[321]", "small[2]", "8 of 503"):
         assert part in text
     assert "big[499]" in summary.to_text(max_rows=None)
+
+
+def test_group_effects_do_not_crowd_out_coefficients():
+    rng = np.random.default_rng(0)
+    sizes = {"a": 300, "b": 200, "beta": 45, "sigma": 1}
+    text = str(summarize({site: rng.normal(size=(2, 20, n)) for site, n in sizes.items()}))
+    assert all(f"beta[{k}]" in text for k in range(45))
+    assert "56 of 546" in text
+    assert "max_rows=None" in text
+
+
+def test_of_too_many_scalars_the_worst_is_shown():
+    draws = {f"x{k}": x for k, x in enumerate(np.random.default_rng(0).normal(size=(80, 2, 50)))}
+    draws["x71"][0] += 5
+    text = str(summarize(draws))
+    assert "x71 " in text
+    assert "60 of 80" in text
+
+
+def test_large_numbers_are_written_out():
+    values = np.random.default_rng(0).normal(250_000, 90_000, size=(2, 50))
+    row = str(summarize({"price": values})).splitlines()[8].split()
+    assert row[:3] == ["price", f"{values.mean():.0f}", f"{values.std(ddof=1):.0f}"]
 
 
 def test_the_spread_of_offset_draws_is_visible(draws):
