@@ -10,7 +10,7 @@ from jax import lax
 from scipy import special
 
 from gibbs_jax.checks.compiling import quick_jit
-from gibbs_jax.checks.density import Data, JointDensity, Model
+from gibbs_jax.checks.density import LOG_DENSITY, Data, JointDensity, Model
 from gibbs_jax.checks.moments import Elements
 from gibbs_jax.checks.nuts import TooManyDiscreteElements, run_nuts
 from gibbs_jax.checks.report import (
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 Draws = dict[str, np.ndarray]
 
 TITLE = "Cross-check against NUTS"
-LOG_DENSITY = "log density"
 FALSE_ALARM_RATE = 1e-3
 MAX_DIVERGENT_SHARE = 0.01
 QUANTILES = (0.025, 0.25, 0.5, 0.75, 0.975)

@@ -17,11 +17,14 @@ from gibbs_jax.checks.support import log_support, missing_entries
 from gibbs_jax.derive.reading.arguments import snapshot
 from gibbs_jax.derive.reading.given import arguments_for
 from gibbs_jax.engine.state import in_default_float
+from gibbs_jax.partials import bound_arguments
 
 Model = Callable[..., Any]
 Data = Mapping[str, Any]
 Values = dict[str, Any]
 Message = dict[str, Any]
+
+LOG_DENSITY = "log density"  # Its name among the quantities that a check compares.
 
 
 class Gaps(NamedTuple):
@@ -54,7 +57,7 @@ class JointDensity:
         self.model = model
         self.data = jax.tree.map(_in_float64, arguments_for(model, data))
         # A `functools.partial` holds arguments of its own, which a call may replace.
-        self.bound = snapshot(getattr(model, "keywords", {}))
+        self.bound = snapshot(bound_arguments(model))
         self.unknowns: dict[str, Unknown] = {}
         self.size = 1  # of all sites together: a measure of what one evaluation costs
 

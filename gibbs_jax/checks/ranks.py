@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from gibbs_jax.checks.compiling import quick_jit
-from gibbs_jax.checks.density import JointDensity, Values
+from gibbs_jax.checks.density import LOG_DENSITY, JointDensity, Values
 from gibbs_jax.checks.moments import Elements
 from gibbs_jax.diagnostics.elements import Sites, site_names, unknown_site
 from gibbs_jax.labels import Labels
@@ -21,7 +21,6 @@ from gibbs_jax.labels import Labels
 Extra = Callable[[Values, Values], Mapping[str, Any]]
 
 LOG_LIKELIHOOD = "log likelihood"
-LOG_DENSITY = "log density"
 BLOCK_VALUES = 2**20
 ROUNDING_ERRORS = 16
 

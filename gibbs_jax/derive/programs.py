@@ -13,7 +13,7 @@ from jax import Array
 from jax.tree_util import register_pytree_node_class
 
 from gibbs_jax.derive.reading.reader import KEY
-from gibbs_jax.derive.sweep import State, Sweep
+from gibbs_jax.derive.sweep import PlannedSweep, State
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Code, Program
 from gibbs_jax.engine.state import is_key
@@ -72,7 +72,7 @@ class DerivedStep:
 
 
 class Programs:
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: PlannedSweep) -> None:
         self.source = sweep
         self._selections: dict[tuple[str, ...], Program] = {}
 

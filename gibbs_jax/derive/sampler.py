@@ -18,7 +18,7 @@ from gibbs_jax.derive.programs import DerivedStep, Programs
 from gibbs_jax.derive.reading.given import arguments_for
 from gibbs_jax.derive.reading.reader import read_model
 from gibbs_jax.derive.reuse import reused
-from gibbs_jax.derive.sweep import State, Sweep
+from gibbs_jax.derive.sweep import PlannedSweep, State
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.sampler import Sampler, Values
@@ -56,7 +56,7 @@ def derive_or_reuse(model: Callable[..., Any], data: Mapping[str, Any] | None) -
     """`derive` with its defaults. It plans and traces nothing for a model that it has just seen."""
     request = _Request(model, arguments_for(model, data), {}, {}, textbook=False)
     read = read_model(model, request.data, ())
-    programs = reused(read, lambda: Programs(Sweep(read, {}, {}, textbook=False)))
+    programs = reused(read, lambda: Programs(PlannedSweep(read, {}, {}, textbook=False)))
     request.derived[jnp.result_type(float)] = programs
     return DerivedSampler(request)
 
@@ -76,7 +76,9 @@ class _Request:
         width = jnp.result_type(float)
         if width not in self.derived:
             model = read_model(self.model, self.data, self.steps)
-            self.derived[width] = Programs(Sweep(model, self.steps, self.init, self.textbook))
+            self.derived[width] = Programs(
+                PlannedSweep(model, self.steps, self.init, self.textbook)
+            )
         return self.derived[width]
 
 
@@ -182,7 +184,7 @@ class DerivedSampler(Sampler):
         super().check_start(state)
 
     @property
-    def _source(self) -> Sweep:
+    def _source(self) -> PlannedSweep:
         return self._request.programs().source
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:

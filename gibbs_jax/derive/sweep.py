@@ -31,7 +31,7 @@ from gibbs_jax.engine.step import Step, prepare, report, tuning
 State = dict[str, Any]
 
 
-class Sweep:
+class PlannedSweep:
     def __init__(
         self, model: Model, steps: Mapping[str, Step], init: Mapping[str, Any], textbook: bool
     ) -> None:
@@ -180,7 +180,7 @@ class _Written(Update):
 
     reads_density = True
 
-    def __init__(self, step: Step, sites: list[Site], sweep: Sweep) -> None:
+    def __init__(self, step: Step, sites: list[Site], sweep: PlannedSweep) -> None:
         self.step, self.sites, self.sweep = step, sites, sweep
         self.tunes = tuning(step) is not step
         self.blocks = [Block(tuple(site.name for site in sites), "hand-written", "given in steps")]

@@ -10,7 +10,7 @@ from numpyro import sample
 
 import gibbs_jax as gj
 from gibbs_jax.derive.reading.reader import read_model
-from gibbs_jax.derive.sweep import Sweep
+from gibbs_jax.derive.sweep import PlannedSweep
 
 
 def draws_of(model, method, num_samples=4000):
@@ -91,7 +91,7 @@ def test_a_rate_of_zero_does_not_spoil_gradients(latent):
         z = sample("z", dist.Bernoulli(0.5).expand([200])) if latent else present
         sample("y", dist.Poisson(z * jax.nn.softplus(b[0] + b[1] * x)), obs=y)
 
-    sweep = Sweep(read_model(model, {}, ()), {}, {}, textbook=False)
+    sweep = PlannedSweep(read_model(model, {}, ()), {}, {}, textbook=False)
     (fitted,) = sweep.updates.sweep
     assert np.isfinite(jax.jit(jax.grad(fitted.density({})))(np.ones(2))).all()
 
@@ -130,7 +130,7 @@ def test_a_variance_that_overflows_keeps_its_log():
         variance = sample("variance", dist.InverseGamma(0.001, 0.001).expand([50]))
         sample("y", dist.Normal(0, jnp.sqrt(variance[0])), obs=np.ones(3))
 
-    sweep = Sweep(read_model(model, {}, ()), {}, {}, textbook=False)
+    sweep = PlannedSweep(read_model(model, {}, ()), {}, {}, textbook=False)
     key = jax.random.key(0)
     state = jax.jit(lambda: sweep.step(key, sweep.init(key), False))()
     assert np.isinf(state["variance"]).any()
