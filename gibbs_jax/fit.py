@@ -208,7 +208,10 @@ class Fit:
             )
 
     def __repr__(self) -> str:
-        sites = [f"{name}{list(value.shape[2:]) or ''}" for name, value in self.draws.items()]
+        from gibbs_jax.diagnostics.elements import site_names
+
+        names = site_names(self.draws, None, self.labels)
+        sites = [f"{name}{list(self.draws[name].shape[2:]) or ''}" for name in names]
         if self.running:
             sites.append(f"running summaries of {', '.join(self.running)}")
         return f"Fit({self.num_chains} chains of {self.num_samples} draws: {', '.join(sites)})"

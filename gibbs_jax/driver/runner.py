@@ -19,7 +19,7 @@ from gibbs_jax.engine.state import with_keys, without_keys
 from gibbs_jax.engine.tracing import Chain, Phase
 
 # A round is long enough to hide its overhead, and short enough for a progress bar and Ctrl-C.
-_ROUND_SECONDS, _SECONDS_PER_GROUP = 0.25, 0.002
+_ROUND_SECONDS, _SECONDS_PER_GROUP = 0.25, 0.008
 
 
 class Position(NamedTuple):

@@ -47,6 +47,12 @@ def _columns(model: Callable[..., Any], table: Any, others: Mapping[str, Any]) -
             f"{describe(model)} holds its own {held[0]!r}, which the table's column would replace."
             "\nLeave the table out; or, to replace it, pass a dict of the arguments."
         )
+    if not used:
+        raise ModelError(
+            f"{describe(model)} takes none of the table's columns ({', '.join(map(str, names))})."
+            f"\nName them as its arguments ({', '.join(parameters)}). A ready model holds its "
+            "data: build it from the table, as in gj.models.linear(formula, table), and sample that."
+        )
     for name, parameter in parameters.items():
         # A model written as f(x, y=None) would sample its prior if a misspelt y were passed over.
         is_open = parameter.default is None and len(used) < len(names)

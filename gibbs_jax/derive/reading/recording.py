@@ -212,7 +212,8 @@ def _explained(error: Exception, data: Mapping[str, Any]) -> str:
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return (
             f"{cause}\nA latent site or traced data reached NumPy or a Python condition. Use "
-            "jax.numpy on it, and wrap an array that it indexes in jnp.asarray."
+            "jax.numpy on it, and wrap an array that it indexes, or a table's column, in "
+            "jnp.asarray."
         )
     if empty := [name for name, x in data.items() if 0 in getattr(x, "shape", ())]:
         return f"{cause}\nThe argument {empty[0]!r} is empty: check how the data were read."
