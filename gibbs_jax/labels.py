@@ -1,5 +1,6 @@
 """What a model says about its sites, for people: names of axes and elements, and its priors."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +38,12 @@ class Labels:
         dims = self.dims.get(site, ())
         named = [self.coords.get(dim, ()) for dim in dims] if len(dims) == len(shape) else numbers
         return [x if len(x) == len(y) else y for x, y in zip(named, numbers, strict=True)]
+
+
+def natural_order(level: Any) -> tuple[list[str], str]:
+    """A sort key that puts g2 before g10, whatever the letter case."""
+    parts = re.split(r"(\d+)", str(level).casefold())
+    return [part.zfill(30) if part.isdecimal() else part for part in parts], str(level)
 
 
 def labels_of(model: Callable[..., Any] | None, data: Mapping[str, Any]) -> Labels:

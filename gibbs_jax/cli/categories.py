@@ -10,6 +10,7 @@ import numpy as np
 
 from gibbs_jax.cli.columns import MEASURED, Column, Role
 from gibbs_jax.cli.numbers import Notation, as_numbers, number
+from gibbs_jax.labels import natural_order
 
 # Amounts, shares, dates and times as a spreadsheet shows them. Ranges such as 18-24 are not these.
 FORMATTED = re.compile(
@@ -102,14 +103,8 @@ def _check_distinct(
 def _categorical(column: Column, levels: dict[int, str]) -> Any:
     import pandas as pd
 
-    names = sorted(set(levels.values()), key=_natural)
+    names = sorted(set(levels.values()), key=natural_order)
     position = {name: index for index, name in enumerate(names)}
     codes = np.full(len(column.cells), -1)
     codes[list(levels)] = [position[level] for level in levels.values()]
     return pd.Categorical.from_codes(codes[column.codes], names)
-
-
-def _natural(name: str) -> tuple[list[str], str]:
-    """Puts g2 before g10, whatever the letter case."""
-    parts = re.split(r"(\d+)", name.casefold())
-    return [part.zfill(30) if part.isdecimal() else part for part in parts], name

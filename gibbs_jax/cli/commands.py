@@ -12,6 +12,7 @@ from gibbs_jax.cli.inputs import given_arguments, load_model, load_problem, mode
 from gibbs_jax.cli.messages import tell
 from gibbs_jax.cli.outputs import deliver
 from gibbs_jax.cli.paths import check_paths
+from gibbs_jax.labels import labels_of
 from gibbs_jax.models import READY
 
 
@@ -25,6 +26,8 @@ def sample(options: Namespace) -> int:
     start = {site: np.asarray(value) for site, value in options.start}
     # A sampler that is looked at in another float width would be derived again.
     with problem.naming_rows(), jax.enable_x64(not options.float32):
+        if options.model in READY:  # Its complaints then come without a line of our source.
+            labels_of(problem.model, problem.data)
         sampler = gj.derive(problem.model, problem.data, init=start or None)
         plan, sites = sampler.plan, [*sampler.reading.reported]
     _check_sites(options.sites, options.keep or getattr(problem.model, "keep", None) or sites)
@@ -101,7 +104,9 @@ def _load(options: Namespace, needs_model: str | None) -> "gj.Fit":
 def _check_sites(sites: list[str] | None, stored: Sequence[str]) -> None:
     if unknown := [site for site in sites or () if site not in stored]:
         shown = ", ".join(site for site in stored if not site.startswith("_"))
-        raise ValueError(f"--sites names {unknown[0]!r}, which is not stored. Choose from {shown}.")
+        raise ValueError(
+            f"--sites names {unknown[0]!r}, which is no stored site. Choose from {shown}."
+        )
 
 
 def _use_cache(options: Namespace) -> None:

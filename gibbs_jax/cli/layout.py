@@ -127,8 +127,8 @@ def _find_header(top: list[str], wanted: Collection[str]) -> tuple[int, str]:
             raise ValueError("the file is empty.")
         raise ValueError(
             f"no row names any column that the model reads ({', '.join(wanted)}). The file starts "
-            f"with {first[:60]!r}. Add a header row, or name the file's own columns with --column "
-            "or --formula."
+            f"with {first[:60]!r}. If that is the header, name its columns with "
+            "--column y=COLUMN or --formula. If not, add a header row."
         )
     return best
 

@@ -50,7 +50,8 @@ def explained(error: BaseException, model: str | None = None) -> str:
         return f"{error.filename}: {cause}." if error.filename else f"{cause}."
     is_ours = isinstance(error, ValueError) and not type(error).__module__.startswith("jax")
     message = reworded(str(error)) if is_ours else f"{type(error).__name__}: {error}"
-    message = "\n".join([message, *getattr(error, "__notes__", ())])
+    notes = [note for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK" not in note]
+    message = "\n".join([message, *notes])
     if model is None or (file := model_file(model)) is None:
         return message
     frames = traceback.extract_tb(error.__traceback__)

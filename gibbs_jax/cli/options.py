@@ -81,7 +81,7 @@ MODEL_OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "components": (_whole(1), "N", "mixture: the number of components"),
     "states": (_whole(1), "N", "hmm: the number of states"),
     "family": (str, "NAME", "change_point: normal or poisson"),
-    "time": (str, "COLUMN", "change_point, local_level: the time of each row"),
+    "time": (str, "COLUMN", "hmm, change_point, local_level: the time of each row"),
     "mu_0": (float, "X", "normal: prior mean of mu"),
     "sig2_0": (float, "X", "normal: prior variance of mu"),
     "nu_0": (float, "X", "normal: shape of the inverse gamma prior of sig2"),

@@ -136,6 +136,7 @@ def _components(
     default = dist.TruncatedNormal(0.0, series.sd, low=series.least_sd)
     sigma = priors.take("sigma", default)
     chances = priors.take(site, dist.Dirichlet(np.full(size, concentration)))
+    names.order += ["mean", "sigma", site]
     for name in ("mean", "sigma"):
         names.working(name)
     return Components(

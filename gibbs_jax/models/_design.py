@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import formulaic
@@ -12,19 +13,25 @@ import pandas as pd
 from formulaic.errors import FormulaicError
 from formulaic.parser.types import Term
 from formulaic.transforms import C
+from formulaic.transforms.contrasts import TreatmentContrasts
 
+from gibbs_jax.models._coefficients import ROUNDING
 from gibbs_jax.models._formula import Formula
 from gibbs_jax.models._ready import listed
 from gibbs_jax.models._table import Table, as_text
 
 MAX_LEVELS = 500
 MAX_CELLS = 200_000_000
+PROBE_ROWS = 256
 FUNCTIONS = {
     "abs": np.abs,
     "cos": np.cos,
     "factor": C,
+    "ifelse": np.where,
+    "log": lambda x, base=np.e: np.log(x) / np.log(base),
     "log1p": np.log1p,
     "offset": lambda x: x,
+    "relevel": lambda x, ref: C(x, TreatmentContrasts(base=ref)),
     "sin": np.sin,
     "sqrt": np.sqrt,
 }
@@ -44,6 +51,7 @@ class Encoder:
         self.names: list[str] = []
         self._declared = formula.declared
         self._spec = None
+        self._probe: tuple[pd.DataFrame, np.ndarray] | None = None
         for name in formula.columns(terms):
             if table.is_text(name) and name not in self._declared and not self._compared(name):
                 table.check_text(name)
@@ -71,18 +79,55 @@ class Encoder:
             index=pd.RangeIndex(len(table)),
             copy=False,
         )
+        if self._probe is None:
+            made = self._matrix(frame)
+            rows = np.linspace(0, len(frame) - 1, min(len(frame), PROBE_ROWS)).astype(int)
+            self._probe = frame.iloc[rows], np.array([column[rows] for column in made])
+            return made
+        # Some fitted rows go along. They come out the same unless a term looks at other rows.
+        probe, fitted = self._probe
+        made = self._matrix(pd.concat([probe, frame], ignore_index=True))
+        for name, column, expected in zip(self.names, made, fitted, strict=True):
+            slack = 1e-9 * np.ptp(expected)
+            if not np.allclose(column[: len(probe)], expected, ROUNDING, slack):
+                raise ValueError(
+                    f"The term {name!r} depends on the other rows, so it would mean something else "
+                    "for new ones. Use center() or scale(), or make it a column of the data."
+                )
+        return [column[len(probe) :] for column in made]
+
+    def _matrix(self, frame: pd.DataFrame) -> list[np.ndarray]:
         spec = self._spec or formulaic.ModelSpec(formula=list(self.terms), na_action="ignore")
         try:
             with np.errstate(all="ignore"):
                 matrix = spec.get_model_matrix(frame, context=FUNCTIONS)
         except FormulaicError as error:
-            text = [name for name in self.levels if self.formula.alias(name) in str(error)]
-            hint = f" Column {text[0]!r} holds text, not numbers." if text else ""
-            raise ValueError(self.formula.restored(error) + hint) from None
+            raise ValueError(self.formula.restored(error) + self._hint(str(error))) from None
         self._spec = matrix.model_spec
         kept = [name for name in matrix.columns if name != "Intercept"]
         self.names = [self.formula.restored(re.sub(r"\[T\.", "[", name)) for name in kept]
         return [matrix[name].to_numpy(float, na_value=np.nan) for name in kept]
+
+    def _hint(self, error: str) -> str:
+        if "NameError" in error:
+            names = ", ".join(sorted([*FUNCTIONS, "bs", "center", "cr", "exp", "poly", "scale"]))
+            return f" The functions include {names}, and NumPy's, such as np.tanh."
+        if re.search("[<>=].*[&|]", error):
+            return " Put each comparison in parentheses, as in I((x > 0) & (x < 5))."
+        text = [name for name in self.levels if self.formula.alias(name) in error]
+        return f" Column {text[0]!r} holds text, not numbers." if text else ""
+
+    def references(self) -> list[str]:
+        """A line that names the level of each factor that has no coefficient."""
+        found, names = [], set(self.names)
+        for term in self.terms:
+            factor, columns = self.formula.restored(term), self.formula.columns([term])
+            if term.degree == 1 and len(columns) == 1 and columns[0] in self.levels:
+                levels = map(as_text, self.levels[columns[0]])
+                absent = [level for level in levels if f"{factor}[{level}]" not in names]
+                if len(absent) == 1 and "contr." not in factor:
+                    found.append(f"{columns[0]} = {absent[0]!r}")
+        return [f"Reference levels: {', '.join(found)}."] if found else []
 
     def _column(self, table: Table, name: str) -> pd.Series | np.ndarray:
         if name not in self.levels:
@@ -101,7 +146,7 @@ class Encoder:
         return [str(part) for term in self.terms for part in term.factors if alias in str(part)]
 
     def _computed_with(self, name: str) -> bool:
-        return not all(use.startswith(("C(", "factor(")) for use in self._uses(name))
+        return not all(use.startswith(("C(", "factor(", "relevel(")) for use in self._uses(name))
 
     def _compared(self, name: str) -> bool:
         return all(re.search("[=!]=", use) for use in self._uses(name))
@@ -137,7 +182,13 @@ class Grouping:
         self.by = tuple(by)
         self.name = ":".join(self.by)
         self.codes, self._keys = self._factorised(table)
-        self.levels = [":".join(map(as_text, key)) for key in self._keys]
+        self.levels = [":".join(key) for key in self._keys]
+        if len(set(self._keys)) < len(self._keys):
+            twice = Counter(self.levels).most_common(1)[0][0]
+            raise ValueError(
+                f"The group {self.name!r} holds {twice!r} as values of two types, such as a number "
+                "and text. Give the column one type."
+            )
         if len(self.levels) < 2:
             raise ValueError(
                 f"The group {self.name!r} has only the level {self.levels[0]!r}, so its effect "
@@ -150,12 +201,12 @@ class Grouping:
         known = {key: number for number, key in enumerate(self._keys)}
         codes = np.array([known.setdefault(key, len(known)) for key in keys], np.int32)[codes]
         if not new_levels and (unseen := codes >= len(self.levels)).any():
-            labels = np.array([":".join(map(as_text, key)) for key in known], object)
+            labels = np.array([":".join(key) for key in known], object)
             problem = "That level was not fitted. Pass new_levels=True to draw an effect for it."
             table.refuse(unseen, self.name, labels[codes], problem)
         return codes
 
-    def _factorised(self, table: Table) -> tuple[np.ndarray, list[tuple]]:
+    def _factorised(self, table: Table) -> tuple[np.ndarray, list[tuple[str, ...]]]:
         columns = [table.categories(name).cat for name in self.by]
         codes = np.zeros(len(table), np.int64)
         for column in columns:
@@ -164,4 +215,5 @@ class Grouping:
         example = np.empty(len(found), int)
         example[codes] = np.arange(len(codes))
         values = [column.categories[column.codes.to_numpy()[example]] for column in columns]
-        return codes.astype(np.int32), list(zip(*values, strict=True))
+        # As text, so that a new row's "308", as the summary names it, is the fitted 308.
+        return codes.astype(np.int32), list(zip(*(map(as_text, x) for x in values), strict=True))

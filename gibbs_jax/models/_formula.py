@@ -9,7 +9,7 @@ from __future__ import annotations
 import keyword
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import formulaic
@@ -26,7 +26,10 @@ _WORD = re.compile(
     r"""`(?P<quoted>[^`]+)`|"[^"]*"|'[^']*'|(?<![\w.])(?P<name>[^\W\d][\w.]*)(?P<call>\s*\(|\s*=(?!=))?"""
 )
 _ALIAS = re.compile(r"_column(\d+)_")
-_CATEGORIES = re.compile(r"\b(?:C|factor)\((_column\d+_)[,)]")
+_CATEGORIES = re.compile(r"\b(?:C|factor|relevel)\((_column\d+_)[,)]")
+_BOUND = re.compile(r"\s*cbind\(([^,]+),(.+)\)\s*")
+_UNNAMED = re.compile(r"(Unnamed: \d+)?")  # What a reader calls the column of R's row names.
+_FROM_R = {"TRUE": "True", "FALSE": "False", "as.factor": "factor"}
 _GROUP = re.compile(r"_group(\d+)_")
 _PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
 
@@ -48,6 +51,7 @@ class Formula:
     fixed: list[Term]
     offsets: list[Term]
     groups: list[GroupTerm]
+    trials: list[Term] = field(default_factory=list)  # One, after `cbind(successes, failures)`.
 
     def alias(self, name: str) -> str:
         return f"_column{self.names.index(name)}_"
@@ -89,6 +93,8 @@ def parse(text: str, header: Sequence[str], reserved: Iterable[str] = ()) -> For
 
     def aliased(match: re.Match[str]) -> str:
         name = match["quoted"] or match["name"]
+        if name in _FROM_R and name not in numbers:
+            return _FROM_R[name] + (match["call"] or "")
         python = name and (keyword.iskeyword(name) or name.startswith(("np.", "contr.")))
         if not name or match["call"] or (python and name not in numbers):
             return match[0]
@@ -100,7 +106,12 @@ def parse(text: str, header: Sequence[str], reserved: Iterable[str] = ()) -> For
     try:
         if not (tilde and left.strip() and right.strip()):
             raise ValueError("It needs a response, a tilde and terms, as in 'y ~ x' or 'y ~ 1'.")
-        _fill(formula, left, right, set(header) - set(reserved))
+        _fill(
+            formula,
+            left,
+            right,
+            {name for name in header if not _UNNAMED.fullmatch(name)} - set(reserved),
+        )
     except (ValueError, FormulaicError, SyntaxError) as error:
         cause = formula.restored(error).splitlines()[0]
         raise ValueError(f"The formula {text!r} cannot be read. {cause}") from None
@@ -108,6 +119,10 @@ def parse(text: str, header: Sequence[str], reserved: Iterable[str] = ()) -> For
 
 
 def _fill(formula: Formula, left: str, right: str, free: set[str]) -> None:
+    if bound := _BOUND.fullmatch(left):
+        successes, failures = bound[1].strip(), bound[2].strip()
+        left = successes if _ALIAS.fullmatch(successes) else f"I({successes})"
+        formula.trials = _terms(f"0 + I({successes} + ({failures}))")
     if "cbind(" in left or "|" in left:
         raise ValueError("Put one column on the left. For counts of successes, pass trials= too.")
     responses = _terms(f"0 + {left}")
@@ -118,7 +133,7 @@ def _fill(formula: Formula, left: str, right: str, free: set[str]) -> None:
     for bar in bars:
         formula.groups += _group_terms(formula, bar)
     offsets = re.findall(r"\boffset\([^+]*", right)
-    taken = {*formula.columns(responses), *formula.grouping}
+    taken = {*formula.columns([*responses, *formula.trials]), *formula.grouping}
     taken |= {formula.restored(found[0]) for text in offsets for found in _ALIAS.finditer(text)}
     free = free - taken
     dot = [f"_column{number}_" for number, name in enumerate(formula.names) if name in free]
@@ -192,6 +207,7 @@ def columns(
         return {formula: "number", time: "either"} if time else {formula: "number"}
     extra = [options[key] for key in COLUMN_OPTIONS if isinstance(options.get(key), str)]
     parsed = parse(formula, header, extra)
+    extra += parsed.columns(parsed.trials)
     binary = model in ("probit", "logistic") and options.get("trials") is None
     counted = not binary and parsed.plain(parsed.response)
     numeric = {counted, *parsed.columns(parsed.offsets), *extra}

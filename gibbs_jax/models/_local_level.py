@@ -54,6 +54,7 @@ def local_level(y: Any, data: Any = None, *, time: Any = None, priors: Given = N
     parts = Parts(Parameter(start, first, unit), *(Parameter(x, 0.0, unit) for x in scales))
     for name in ("start", "sigma", "sd_level", "walk"):
         names.working(name)
+    names.order += ["sigma", "sd_level"]
     names.axis("time", series.times(names) or (), ["level", "y"])
     model = ReadyModel(noisy_walk, parts, **series.arrays(names))
     model.keep = stored(["sigma", "sd_level"], ["level", "_walk"], len(series.values), names)

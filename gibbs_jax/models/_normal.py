@@ -62,7 +62,7 @@ def _prior(
 
 
 def _labels(y: ArrayLike, **prior: Any) -> Labels:
-    mu_0, sig2_0, nu_0, beta_0 = map(float, _prior(np.asarray(y, float), **prior))
+    mu_0, sig2_0, nu_0, beta_0 = map(float, _prior(_checked_observations(y), **prior))
     words = {
         "mu": f"Normal({centre_in_words(mu_0, sig2_0**0.5)}, variance {sig2_0:.4g})",
         "sig2": f"InverseGamma({nu_0:.4g}, {beta_0:.4g})",

@@ -61,6 +61,7 @@ class Names:
     coords: dict[str, tuple[str, ...]] = field(default_factory=dict)
     hidden: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    order: list[str] = field(default_factory=list)
 
     def axis(self, dim: str, positions: Iterable[Any], sites: Sequence[str]) -> None:
         """Give these sites their next axis."""
@@ -74,7 +75,9 @@ class Names:
 
     def attach(self, model: ReadyModel, priors: dict[str, str]) -> ReadyModel:
         model.notes = tuple(self.notes)
-        model._labels = Labels(self.dims, self.coords, priors, tuple(self.hidden), model.notes)
+        model._labels = Labels(
+            self.dims, self.coords, priors, tuple(self.hidden), model.notes, tuple(self.order)
+        )
         return model
 
 

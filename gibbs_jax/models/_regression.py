@@ -14,7 +14,7 @@ from jax import Array
 from gibbs_jax.models._coefficients import ROUNDING, Coefficients, Scale, leverage
 from gibbs_jax.models._design import Encoder
 from gibbs_jax.models._effects import Effects, group_effects
-from gibbs_jax.models._families import Binomial, Censored, Family, Poisson, StudentT
+from gibbs_jax.models._families import Binomial, Censored, Family, Poisson, StudentT, counts
 from gibbs_jax.models._formula import Formula, parse
 from gibbs_jax.models._priors import Given, Priors
 from gibbs_jax.models._ready import Names, ReadyModel
@@ -162,6 +162,7 @@ def _build(
     extra = [value for value in family.options.values() if isinstance(value, str)]
     formula = parse(text, header(data) if isinstance(text, str) else (), extra)
     priors, names = Priors(given), Names()
+    extra += formula.columns(formula.trials)
     needed = list(dict.fromkeys([*formula.columns(formula.predictors), *formula.grouping, *extra]))
     table = _complete_rows(data, formula, needed, drop_missing, names)
 
@@ -169,7 +170,8 @@ def _build(
     matrix, effects = fixed(table), group_effects(formula, table)
     if not (fixed.names or fixed.has_intercept or effects):
         raise ValueError(f"The formula {text!r} has nothing to estimate. Add a term.")
-    arrays = family.per_row(table)
+    per_row = _per_row(family, formula, table)
+    arrays = per_row(table)
     y = _response(family, formula, table, arrays, names)
     arrays |= offsets(table)
     scale = family.scale(y, arrays.get("offset", 0.0), arrays)
@@ -191,15 +193,23 @@ def _build(
         _check_noise_is_left(y - arrays.get("offset", 0.0), X, coefficients, effects)
 
     def encode(new: Any, new_levels: bool) -> dict[str, Any]:
+        if absent := [name for name in formula.grouping if name not in header(new)]:
+            raise ValueError(
+                f"The new rows lack the group {absent[0]!r}. To predict for a group that was not "
+                "fitted, give it any new level and pass new_levels=True."
+            )
         rows = Table(new, needed)
         rows.require(needed, "A prediction needs it. Fill it in, or leave the row out.")
         codes = [each.grouping.new_codes(rows, new_levels) for each in effects]
-        found = {"X": coefficients.to_working(fixed(rows))} | family.per_row(rows) | offsets(rows)
+        found = {"X": coefficients.to_working(fixed(rows))} | per_row(rows) | offsets(rows)
         found |= _stacked(groups=codes, slopes=[x for e in effects for x in e.new_slopes(rows)])
         unseen = [max(int(x.max()) + 1 - e.levels, 0) for x, e in zip(codes, effects, strict=True)]
         return found | ({"unseen": tuple(unseen)} if any(unseen) else {})
 
     names.dims["y"] = ("observation",)
+    names.notes += fixed.references()
+    names.order += ["intercept", "beta", "included", "inclusion", "tau", "sigma", "df"]
+    names.order += [f"{kind}_{each.name}" for kind in ("sd", "cor", "effect") for each in effects]
     model = ReadyModel(regression, Parts(family, coefficients, effects), X=X, y=y, **arrays)
     model._encode = encode
     return names.attach(model, priors.words())
@@ -233,6 +243,23 @@ def _response(
     else:
         raise ValueError(f"The response {name!r} makes {made.shape[1]} columns, and must make one.")
     return family.checked(y, name, table, arrays, names)
+
+
+def _per_row(
+    family: Family, formula: Formula, table: Table
+) -> Callable[[Table], dict[str, np.ndarray]]:
+    """The family's arrays. With `cbind(successes, failures)`, their sum gives the trials."""
+    if not formula.trials:
+        return family.per_row
+    if not isinstance(family, Binomial) or family.options or family.success is not None:
+        raise ValueError(
+            "cbind(successes, failures) is for logistic and probit, without trials= or success=."
+        )
+    for name in formula.columns(formula.trials):
+        table.numbers(name)  # Text would be coded as indicators.
+    encoder, label = Encoder(formula, formula.trials, table), "successes + failures"
+    family.options["trials"] = label  # The response is then read as counts.
+    return lambda rows: {"trials": counts(encoder(rows)[:, 0], label, rows)}
 
 
 def _offsets(formula: Formula, table: Table) -> Callable[[Table], dict[str, np.ndarray]]:

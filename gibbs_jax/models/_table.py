@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gibbs_jax.labels import natural_order
 from gibbs_jax.models._ready import listed
 
 
@@ -17,7 +18,7 @@ def header(data: Any) -> list[str]:
     if not (isinstance(data, Mapping) or hasattr(data, "columns")):
         raise ValueError(
             "The data must be a pandas or polars frame, or a dict of columns, "
-            f"but are a {type(data).__name__}."
+            f"but are a {type(data).__name__}. To read a file, use pandas.read_csv."
         )
     return [str(name) for name in getattr(data, "columns", data)]
 
@@ -172,6 +173,8 @@ def _series(name: str, values: Any) -> pd.Series:
         return column
     if hasattr(levels, "to_list"):  # A polars Enum, like a pandas categorical, has its own order.
         column = column.astype(pd.CategoricalDtype(levels.to_list()))
-    column = column.astype("category")
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype("category")
+        column = column.cat.reorder_categories(sorted(column.cat.categories, key=natural_order))
     blank = [level for level in column.cat.categories if not str(level).strip()]
     return column.cat.remove_categories(blank) if blank else column

@@ -128,7 +128,7 @@ def test_a_dot_stands_for_the_other_columns_whatever_the_case_of_the_response(tm
         ("nomral example", "Choose from normal"),
         ("normal absent.csv", "absent.csv: No such file"),
         ("normal counts.csv", "--column"),
-        ("normal gap.json", "Observation 2 of y is missing"),
+        ("normal gap.json", "gibbs-jax: Observation 2 of y is missing"),
         ("normal example --sig2-0 0", "sig2_0 is 0"),
         ("normal example --n-0 2 --nu-0 1", "not both"),
         ("normal example --set sigma=1", "no argument 'sigma'"),

@@ -61,7 +61,7 @@ def test_files_as_people_save_them_give_the_clean_result(read, text, suffix, rol
     [
         ("", "csv", "empty"),
         ("x,y\n", "csv", "no rows of data"),
-        ("1,2\n3,4\n", "csv", "Add a header row"),
+        ("1,2\n3,4\n", "csv", "add a header row"),
         ("title\nx,y\n1,2\n\n3,oops\n", "csv", "row 5, column 'y': 'oops'"),
         ("y\n0.5\n1_000\n", "csv", "row 3, column 'y'"),
         ("y\n0.5\n1e999\n", "csv", "not a finite number"),
