@@ -82,7 +82,7 @@ def _along_time(
     (names,), named = labels.positions(site, median.shape), _evenly(len(times), TIME_NAMES)
     ticks = shortened([str(names[time]) for time in named], MAX_LETTERS // 2)
     axes.set_xticks(named, ticks, parse_math=False)
-    axes.set_xlim(0, times[-1])
+    axes.set_xlim(0, len(times) - 1)
     title = f"{site} over time" + ", with its mean as the line" * is_state
     axes.set_title(title, fontsize="small", loc="left", parse_math=False)
 

@@ -72,7 +72,7 @@ def _is_binary(site: Replicated) -> bool:
 
 def _has_point_mass(simulated: np.ndarray) -> bool:
     counts = np.unique(simulated[:MAX_CURVES], return_counts=True)[1]
-    return counts.max() > max(1, POINT_MASS * counts.sum())
+    return bool(counts.max() > max(1, POINT_MASS * counts.sum()))
 
 
 def _span(observed: np.ndarray, curves: np.ndarray) -> tuple[float, float]:

@@ -158,7 +158,7 @@ def shown_elements(rhats: Sequence[np.ndarray], max_rows: int | None) -> list[li
     scores = [np.nan_to_num(each) for each in rhats]
     shown = [
         [*range(count - 1), max(count - 1, int(score.argmax()))] if count else []
-        for count, score in zip(counts, scores, strict=True)
+        for count, score in zip(map(int, counts), scores, strict=True)
     ]
     if len(shown) > max_rows:  # Even one row for each site is too many.
         rest = range(max(max_rows, 1) - 1, len(shown))

@@ -27,7 +27,7 @@ FUNCTIONS = {
     "abs": np.abs,
     "cos": np.cos,
     "factor": C,
-    "ifelse": np.where,
+    "ifelse": lambda test, yes, no: pd.Series(np.where(test, yes, no)),  # It may be text.
     "log": lambda x, base=np.e: np.log(x) / np.log(base),
     "log1p": np.log1p,
     "offset": lambda x: x,

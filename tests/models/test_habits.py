@@ -22,6 +22,7 @@ def assert_same_arrays(model, expected):
         ("as.factor(part)", "C(part)"),
         ("poly(z, 2, raw=TRUE)", "z + I(z^2)"),
         ("ifelse(z > 0, z, 0)", "np.maximum(z, 0)"),
+        ("ifelse(z > 0, 'up', 'down')", "I(z > 0)"),
         ("log(t, 2)", "log2(t)"),
         ("relevel(f, ref='q')", "I(f == 'p') + I(f == 'r')"),
         ("relevel(factor(part), ref=2)", "I(part == 0) + I(part == 1)"),
