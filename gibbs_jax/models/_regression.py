@@ -36,7 +36,9 @@ def regression(
     groups: Any = (),
     slopes: Any = (),
     unseen: Sequence[int] | None = None,
-    **per_row: Any,
+    trials: Array | None = None,
+    lower: Array | None = None,
+    upper: Array | None = None,
 ) -> None:
     """`groups` has a row of codes for each grouping, and `slopes` one for each varying slope."""
     sigma = parts.family.noise()
@@ -47,7 +49,8 @@ def regression(
         working += effects.sample(groups[number], own, unseen[number] if unseen else 0)
     centre, unit, _ = parts.coefficients.scale
     mean = unit * working + (centre if offset is None else centre + offset)
-    law = parts.family.law(mean, sigma, per_row)
+    per_row = {"trials": trials, "lower": lower, "upper": upper}
+    law = parts.family.law(mean, sigma, {k: x for k, x in per_row.items() if x is not None})
     with numpyro.plate("observation", len(X)):
         numpyro.sample("y", law, obs=y)
 

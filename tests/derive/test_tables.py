@@ -73,3 +73,5 @@ def test_a_table_that_the_model_would_pass_over_is_refused():
     table = pd.DataFrame({"hours": [1, 2, 4, 5], "score": [1.0, 3.0, 2.0, 6.0]})
     with pytest.raises(ValueError, match="takes none of the table's columns"):
         gj.sample(0, gj.models.linear("score ~ hours", table), table[:3])
+    with pytest.raises(ValueError, match="no argument 'hours'"):
+        gj.sample(0, gj.models.linear("score ~ hours", table), dict(table[:3]))

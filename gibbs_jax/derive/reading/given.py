@@ -51,7 +51,7 @@ def _columns(model: Callable[..., Any], table: Any, others: Mapping[str, Any]) -
         raise ModelError(
             f"{describe(model)} takes none of the table's columns ({', '.join(map(str, names))})."
             f"\nName them as its arguments ({', '.join(parameters)}). A ready model holds its "
-            "data: build it from the table, as in gj.models.linear(formula, table), and sample that."
+            "data: build it from the table, as in gj.models.linear(formula, table)."
         )
     for name, parameter in parameters.items():
         # A model written as f(x, y=None) would sample its prior if a misspelt y were passed over.
