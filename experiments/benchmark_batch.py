@@ -110,6 +110,7 @@ def time_nuts(model, data, over, sites, group, members):
 
 
 def compare(name, count, groups):
+    """The peak memory is ours alone only for the first problem of a run."""
     model, data, over, sites = PROBLEMS[name][0](np.random.default_rng(0), count)
     ours, converged, cold, warm = time_ours(model, data, over, sites)
     rate = least_ess(x["ess_bulk"] for x in ours.values()) / warm

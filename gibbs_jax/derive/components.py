@@ -54,7 +54,7 @@ def _chosen_among(node: Node | None) -> Node | None:
 
 def _scale(data: Array, power: float, noise: Array) -> tuple[Array, float]:
     """For a site whose given power is the sd."""
-    return (data.std() / 2) ** (1 / power), 0.1
+    return jnp.power(data.std() / 2, 1 / power), 0.1
 
 
 def _locations(data: Array, noise: Array) -> tuple[Array, Array]:

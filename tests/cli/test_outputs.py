@@ -17,7 +17,7 @@ EXAMPLE = "sample normal example"
 KILLED = """
 import functools, signal, sys
 import gibbs_jax as gj, gibbs_jax.cli
-from gibbs_jax.driver import checkpoints
+from gibbs_jax.driver import checkpoints, runner
 
 def write_and_die(fit, path, write=checkpoints.write_fit):
     write(fit, path)
@@ -25,6 +25,7 @@ def write_and_die(fit, path, write=checkpoints.write_fit):
         signal.raise_signal(signal.SIGKILL)
 
 checkpoints.write_fit, checkpoints.MAX_SHARE = write_and_die, 1
+runner._ROUND_SECONDS = runner._SECONDS_PER_GROUP = 0  # A round is then one sweep on any machine.
 gj.sample = functools.partial(gj.sample, checkpoint_seconds=0)
 gibbs_jax.cli.main(sys.argv[1:])
 """
@@ -100,7 +101,7 @@ def test_a_fit_or_checkpoint_of_other_data_is_refused_and_kept(command):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_the_same_command_resumes_a_killed_run(command):
-    line = f"{EXAMPLE} --draws 2000 --thinning 50"
+    line = f"{EXAMPLE} --draws 2000 --thinning 5 --warmup 10"
     run = [sys.executable, "-c", KILLED, *line.split(), "--checkpoint", "run.npz", "--no-cache"]
     environment = os.environ | {"PYTHONPATH": str(Path(gj.__file__).parents[1])}
     assert subprocess.run(run, env=environment).returncode == -signal.SIGKILL
