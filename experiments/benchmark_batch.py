@@ -153,7 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description="Time batches against mapped NUTS.")
     parser.add_argument("problems", nargs="*", default=[*PROBLEMS], help=", ".join(PROBLEMS))
     parser.add_argument("--scale", type=float, default=1, help="times the number of data sets")
-    parser.add_argument("--groups", type=int, nargs="*", default=[1, 32, 256], help="for NUTS")
+    parser.add_argument("--groups", type=int, nargs="*", default=[1, 32], help="for NUTS")
     options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.default_backend()}, NumPyro {numpyro.__version__}")
     for name in options.problems:
