@@ -49,7 +49,7 @@ def regression(
         working += effects.sample(groups[number], own, unseen[number] if unseen else 0)
     centre, unit, _ = parts.coefficients.scale
     mean = unit * working + (centre if offset is None else centre + offset)
-    per_row = {"trials": trials, "lower": lower, "upper": upper}
+    per_row: dict[str, Any] = {"trials": trials, "lower": lower, "upper": upper}
     law = parts.family.law(mean, sigma, {k: x for k, x in per_row.items() if x is not None})
     with numpyro.plate("observation", len(X)):
         numpyro.sample("y", law, obs=y)
