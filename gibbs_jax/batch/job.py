@@ -21,7 +21,7 @@ from gibbs_jax.engine.compiling import default_platform
 from gibbs_jax.engine.state import is_float, nbytes
 from gibbs_jax.engine.step import counts_faults
 from gibbs_jax.engine.tracing import MAX_ITERATIONS
-from gibbs_jax.host import available_cores, available_memory
+from gibbs_jax.host import available_memory
 from gibbs_jax.labels import Labels
 
 # The memory of the members that run together. An accelerator needs many chains to be busy.
@@ -133,16 +133,12 @@ class Job:
             table = np.empty((self._members.size, by_member[1], *x.shape[1:]), x.dtype)
             self._stats.setdefault(name, table)[part] = x.reshape(*by_member, *x.shape[1:])
 
-        def summarise(task: tuple[str, np.ndarray]) -> None:
-            site, rows = task
-            for name, x in summarized(draws[site][rows[0] : rows[-1] + 1]).items():
-                x[failed[rows]] = np.nan
-                self._statistics[site][name][part][rows] = x
-
-        for x in filter(is_float, draws.values()):
-            x[failed] = np.nan
-        pieces = np.array_split(np.arange(self._size), min(self._size, 4 * available_cores()))
-        list(self._pool.map(summarise, [(site, rows) for site in draws for rows in pieces]))
+        for site, values in draws.items():
+            if is_float(values):
+                values[failed] = np.nan
+            for name, x in summarized(values).items():
+                x[failed] = np.nan
+                self._statistics[site][name][part] = x
 
     def _part_size(self) -> int:
         """The members to run together, or an error if the result cannot fit in memory."""

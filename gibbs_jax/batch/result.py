@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gibbs_jax.diagnostics.convergence import MIN_ESS
-from gibbs_jax.diagnostics.elements import BLOCK_VALUES, element_names, standardized
+from gibbs_jax.diagnostics.elements import element_names, over_blocks, standardized
 from gibbs_jax.diagnostics.mixing import Mixing, quantile
 from gibbs_jax.diagnostics.summary import QUANTILES
 from gibbs_jax.labels import Labels
@@ -74,22 +74,16 @@ class Batch:
 
 def summarized(draws: np.ndarray) -> Statistics:
     """The statistics of draws shaped (member, chain, draw, ...), each shaped (member, ...)."""
-    count, chains, length, *shape = draws.shape
-    flat = np.moveaxis(draws.reshape(count, chains, length, -1), 3, 1)
-    table = np.empty((len(STATISTICS), flat.shape[0] * flat.shape[1]))
-    step = max(1, BLOCK_VALUES // (chains * length))
-    for first in range(0, table.shape[1], step):
-        place = np.arange(first, min(first + step, table.shape[1]))
-        with np.errstate(all="ignore"):
-            table[:, place] = _of_block(flat[np.divmod(place, flat.shape[1])].astype(float))
-    return dict(zip(STATISTICS, table.reshape(-1, count, *shape), strict=True))
+    table = over_blocks(_of_block, np.moveaxis(draws, 0, 2))
+    shape = (len(STATISTICS), len(draws), *draws.shape[3:])
+    return dict(zip(STATISTICS, table.reshape(shape), strict=True))
 
 
-def _of_block(series: np.ndarray) -> list[np.ndarray]:
+def _of_block(series: np.ndarray) -> np.ndarray:
     mixing, (unit, scale) = Mixing(series), standardized(series)
     quantiles = (quantile(mixing.ordered, p) for p in QUANTILES.values())
     sd = scale * unit.std(axis=(1, 2), ddof=1)
-    return [series.mean(axis=(1, 2)), sd, *quantiles, mixing.ess_bulk(), mixing.rhat()]
+    return np.array([series.mean(axis=(1, 2)), sd, *quantiles, mixing.ess_bulk(), mixing.rhat()])
 
 
 def has_mixed(site: Statistics, dtype: np.dtype, max_rhat: float) -> np.ndarray:

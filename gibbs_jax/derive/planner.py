@@ -216,12 +216,7 @@ def _has_funnel(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
     if centring.has_vanishing_scale(sites, terms):
         return True
     effects = [site for site in sites if is_scaled(site)]
-    scales = frozenset().union(*(effect.parameters["scale"].variables for effect in effects))
-    return any(
-        {term.place.name for term in touching(terms, site)} <= {*names(effects), site.name}
-        for site in sites
-        if site.variable in scales
-    )
+    return any(_only_scales(site, effects, terms) for site in sites)
 
 
 def _worth_integrating(update: Conditional, sites: Sequence[Site]) -> bool:
@@ -255,11 +250,9 @@ def _fallbacks(
             continue
         single = Slice(site, terms) if site.kind == "real" else None
         many = site.size > gaussian.SMALL_SITE or is_effect(site)
-        if (
-            single
-            and single.schedule.independent
-            and (single.cheap or many or _only_scales(site, effects, terms))
-        ):
+        # No one step size suits a funnel, so its scale is kept out of a Hamiltonian block.
+        is_neck = site.size == 1 and _only_scales(site, effects, terms)
+        if single and single.schedule.independent and (single.cheap or many or is_neck):
             updates.append(single)
         elif (
             site.family == "MultivariateNormal"
@@ -283,10 +276,10 @@ def _fallbacks(
 
 
 def _only_scales(site: Site, effects: Sequence[Site], terms: Sequence[Term]) -> bool:
-    """Whether a scalar scales effects and meets no data. No one step size suits such a funnel."""
+    """Whether a site scales some of these effects and meets nothing else, which makes a funnel."""
     scaled = any(site.variable in effect.parameters["scale"].variables for effect in effects)
     places = {term.place.name for term in touching(terms, site)}
-    return scaled and site.size == 1 and places <= {site.name, *names(effects)}
+    return scaled and places <= {site.name, *names(effects)}
 
 
 def _without_gradient(site: Site, terms: Sequence[Term]) -> Update:

@@ -25,11 +25,7 @@ _LARGE_INTEGER = 2**20  # An integer that has wrapped round is almost never smal
 def traced_afresh(trace: Callable[[], T]) -> T:
     """The pytree of nodes from `trace()`, which is called again once old copies are freed."""
     result = trace()
-    if not jax.config.jax_enable_x64:
-        for node in _arrays(result):
-            node.value = np.array(node.value)  # We are then not among those who hold JAX's copy.
-        return result
-    if not (stale := _stale_originals(result)):
+    if not (jax.config.jax_enable_x64 and (stale := _stale_originals(result))):
         return result
     del result
     gc.collect()

@@ -130,7 +130,7 @@ def check_normalised(statement: Statement, sites: Sequence[Site], later: Pending
         return
     values, mask = fold([probs, statement.mask], trial_point(sites))
     totals = values.sum(axis=-1)
-    bad = np.isfinite(totals) & (np.abs(totals - 1) > _MAX_EXCESS)
+    bad = _are_off(totals)
     if np.any(bad if mask is None else bad & mask):
         raise statement.place.error(
             f"its probabilities must add up to 1, but can add up to {totals[bad][0]:.4g}.",
@@ -138,9 +138,13 @@ def check_normalised(statement: Statement, sites: Sequence[Site], later: Pending
         )
 
 
+def _are_off(totals: Any) -> Any:
+    """Which finite sums of probabilities are not 1, in NumPy or JAX."""
+    return (abs(totals - 1) > _MAX_EXCESS) & (abs(totals) < np.inf)
+
+
 def _add_up_to_one(probs: jax.Array, mask: jax.Array | None) -> jax.Array:
-    totals = probs.sum(axis=-1)
-    bad = jnp.isfinite(totals) & (jnp.abs(totals - 1) > _MAX_EXCESS)
+    bad = _are_off(probs.sum(axis=-1))
     return ~jnp.any(bad if mask is None else bad & mask)
 
 
