@@ -51,15 +51,17 @@ def test_heavy_damping_leaves_the_posterior_as_it_is(model, structure, monkeypat
 def test_crossed_effects_with_little_noise_give_no_nan_in_float32():
     i, j = np.arange(30) % 7, np.arange(30) % 3
 
-    def crossed(y):
+    def crossed(y, sd):
         a, b = (sample(name, dist.Normal(0, 10).expand([n])) for name, n in [("a", 7), ("b", 3)])
-        sample("y", dist.Normal(sample("mu", dist.Normal(0, 10)) + a[i] + b[j], 1e-4), obs=y)
+        sample("y", dist.Normal(sample("mu", dist.Normal(0, 10)) + a[i] + b[j], sd), obs=y)
 
-    def fitted(y):
-        own = gj.derive(crossed, {"y": y})
+    def fitted(y, sd):
+        # With a known sd, the precision would be diagonalised once and need no damping.
+        own = gj.derive(crossed, {"y": y, "sd": sd})
+        assert own.plan.methods("mu") == ["Gaussian block"]
         draws, _ = gj.run(0, own.sweep, own.init, 20, num_warmup=20, keep=own.values)
         return draws["mu"][..., None] + draws["a"][..., i] + draws["b"][..., j]
 
     y = Y[i] + Y[10 + j]
     with jax.enable_x64(False):
-        assert np.abs(jax.jit(fitted)(jnp.asarray(y)) - y).max() < 5e-4
+        assert np.abs(jax.jit(fitted)(jnp.asarray(y), 1e-4) - y).max() < 5e-4
