@@ -1,9 +1,9 @@
 """Gibbs sampling in JAX, by hand or derived from a NumPyro model."""
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from gibbs_jax.derive import ModelError as ModelError
 
 if TYPE_CHECKING:
     from gibbs_jax import checks as checks
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gibbs_jax.checks import check_conditional as check_conditional
     from gibbs_jax.checks import check_joint as check_joint
     from gibbs_jax.checks import cross_check as cross_check
-    from gibbs_jax.derive import derive as derive
+    from gibbs_jax.derive.sampler import derive as derive
     from gibbs_jax.driver import sample as sample
     from gibbs_jax.driver import use_compilation_cache as use_compilation_cache
     from gibbs_jax.driver.rounding import PrecisionError as PrecisionError
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from gibbs_jax.interop.kernel import Kernel as Kernel
     from gibbs_jax.labels import Labels as Labels
     from gibbs_jax.storage import load as load
+else:
+    del derive
 
 __version__ = "0.1.0"
 
@@ -47,7 +49,7 @@ _HOME = {
     "check_joint": "checks",
     "compose": "engine",
     "cross_check": "checks",
-    "derive": "derive",
+    "derive": "derive.sampler",
     "load": "storage",
     "pad": "batch",
     "run": "engine",
@@ -57,7 +59,7 @@ _HOME = {
 }
 _PACKAGES = ("checks", "diagnostics", "models", "random", "steps")
 
-__all__ = [*_HOME, *_PACKAGES]
+__all__ = ["ModelError", *_HOME, *_PACKAGES]
 
 
 def __getattr__(name: str) -> Any:
@@ -70,13 +72,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the subpackage `derive` binds it here, where it would hide the function.
-        if not (name in _HOME and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

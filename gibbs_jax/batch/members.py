@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gibbs_jax.derive.reading.arguments import snapshot
 from gibbs_jax.engine.state import in_default_float
+from gibbs_jax.reading.arguments import snapshot
 
 Over = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 

@@ -15,14 +15,14 @@ import numpy as np
 
 from gibbs_jax.batch.guards import read_member
 from gibbs_jax.batch.members import Members
-from gibbs_jax.derive import ModelError
-from gibbs_jax.derive.model import Site
-from gibbs_jax.derive.reading.arguments import in_working_precision
-from gibbs_jax.derive.reading.reader import Reader
-from gibbs_jax.derive.reading.recording import Recorder
-from gibbs_jax.derive.reading.statement import Statement
-from gibbs_jax.derive.reading.validation import trial_point
 from gibbs_jax.engine.folding import fold
+from gibbs_jax.errors import ModelError
+from gibbs_jax.problem.model import Site
+from gibbs_jax.reading.arguments import in_working_precision
+from gibbs_jax.reading.reader import Reader
+from gibbs_jax.reading.recording import Recorder
+from gibbs_jax.reading.statement import Statement
+from gibbs_jax.reading.validation import trial_point
 
 _POINTS = 4
 Point = dict[str, np.ndarray]

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gibbs_jax.derive import DerivedSampler
 from gibbs_jax.derive.programs import as_threefry
+from gibbs_jax.derive.sampler import DerivedSampler
 from gibbs_jax.derive.starts import NO_FAILURE
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import is_expansion

@@ -14,10 +14,10 @@ from numpyro.infer.util import compute_log_probs
 
 from gibbs_jax.checks.compiling import quick_jit
 from gibbs_jax.checks.support import log_support, missing_entries
-from gibbs_jax.derive.reading.arguments import snapshot
-from gibbs_jax.derive.reading.given import arguments_for
 from gibbs_jax.engine.state import in_default_float
 from gibbs_jax.partials import bound_arguments
+from gibbs_jax.reading.arguments import snapshot
+from gibbs_jax.reading.given import arguments_for
 
 Model = Callable[..., Any]
 Data = Mapping[str, Any]

@@ -27,7 +27,7 @@ from gibbs_jax.checks.report import (
 )
 from gibbs_jax.checks.simulation import MAX_STORED_VALUES, in_batches, joint_draws
 from gibbs_jax.checks.states import repeat
-from gibbs_jax.derive import derive
+from gibbs_jax.derive.sampler import derive
 from gibbs_jax.diagnostics.mixing import normal_scores
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.state import strongly_typed

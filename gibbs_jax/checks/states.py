@@ -10,7 +10,7 @@ from gibbs_jax import random
 from gibbs_jax.checks.compiling import quick_jit
 from gibbs_jax.checks.density import JointDensity, Values
 from gibbs_jax.checks.keys import new_keys
-from gibbs_jax.derive import derive
+from gibbs_jax.derive.sampler import derive
 from gibbs_jax.engine.step import Key, State, Step
 
 

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gibbs_jax.derive.analysis import algebra
-from gibbs_jax.derive.analysis.operations import moved, steering
-from gibbs_jax.derive.model import Model
+from gibbs_jax.analysis import algebra
+from gibbs_jax.analysis.operations import moved, steering
 from gibbs_jax.engine.graph import Node, evaluate
+from gibbs_jax.problem.model import Model
 
 # From noise on (-1, 1), shaped as the site, to a centre and how far from it a start may lie.
 Guess = Callable[[Array], tuple[Array, ArrayLike]]

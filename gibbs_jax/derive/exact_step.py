@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 from jax import Array
 
-from gibbs_jax.derive.errors import ModelError
-from gibbs_jax.derive.model import Env, Model
 from gibbs_jax.derive.planner import conditional_of
+from gibbs_jax.errors import ModelError
+from gibbs_jax.problem.model import Env, Model
 
 
 class ExactStep:

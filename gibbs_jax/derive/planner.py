@@ -6,13 +6,12 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gibbs_jax.derive import sufficient
-from gibbs_jax.derive.coordinates import free_shape
-from gibbs_jax.derive.model import Model, Site, Term, touching
-from gibbs_jax.derive.updates import augmentation, centring, conjugate, gaussian, shrinkage
-from gibbs_jax.derive.updates.discrete import Enumeration, MarkovChains
-from gibbs_jax.derive.updates.gradients import Fitted, Hamiltonian, is_differentiable
-from gibbs_jax.derive.updates.interweaving import (
+from gibbs_jax.problem.coordinates import free_shape
+from gibbs_jax.problem.model import Model, Site, Term, touching
+from gibbs_jax.rules import augmentation, centring, conjugate, gaussian, shrinkage, sufficient
+from gibbs_jax.rules.discrete import Enumeration, MarkovChains
+from gibbs_jax.rules.gradients import Fitted, Hamiltonian, is_differentiable
+from gibbs_jax.rules.interweaving import (
     MAX_PARENT,
     NonCentred,
     Shift,
@@ -20,9 +19,9 @@ from gibbs_jax.derive.updates.interweaving import (
     is_effect,
     is_scaled,
 )
-from gibbs_jax.derive.updates.quadratic import Quadratic
-from gibbs_jax.derive.updates.slices import CoordinateSlice, DiscreteSlice, Elliptical, Slice
-from gibbs_jax.derive.updates.update import Conditional, Update, names, sources
+from gibbs_jax.rules.quadratic import Quadratic
+from gibbs_jax.rules.slices import CoordinateSlice, DiscreteSlice, Elliptical, Slice
+from gibbs_jax.rules.update import Conditional, Update, names, sources
 
 MAX_FITTED = 32  # Dimensions. Beyond them an independent proposal is seldom accepted.
 ROWS_PER_DIMENSION = 40  # With fewer labels than this, a mixture's posterior is far from normal.

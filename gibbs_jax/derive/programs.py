@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jax.tree_util import register_pytree_node_class
 
-from gibbs_jax.derive.reading.reader import KEY
 from gibbs_jax.derive.sweep import PlannedSweep, State
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Code, Program
 from gibbs_jax.engine.state import is_key
+from gibbs_jax.reading.reader import KEY
 
 
 @register_pytree_node_class

@@ -16,12 +16,12 @@ import jax
 import numpy as np
 from numpyro.distributions import constraints
 
-from gibbs_jax.derive.model import Model, Site
 from gibbs_jax.derive.programs import Programs
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.compiling import Recent
 from gibbs_jax.engine.graph import CALLBACKS, Node
 from gibbs_jax.engine.state import nbytes
+from gibbs_jax.problem.model import Model, Site
 
 MAX_BYTES = 2**25  # of one model's data
 _recent = Recent(4)

@@ -10,19 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import register_pytree_node_class
 
-from gibbs_jax.derive.errors import ModelError
 from gibbs_jax.derive.exact_step import ExactStep
-from gibbs_jax.derive.model import Model
-from gibbs_jax.derive.plan import Plan
 from gibbs_jax.derive.programs import DerivedStep, Programs
-from gibbs_jax.derive.reading.given import arguments_for
-from gibbs_jax.derive.reading.reader import read_model
 from gibbs_jax.derive.reuse import reused
 from gibbs_jax.derive.sweep import PlannedSweep, State
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.sampler import Sampler, Values
 from gibbs_jax.engine.step import Step
+from gibbs_jax.errors import ModelError
+from gibbs_jax.problem.model import Model
+from gibbs_jax.problem.plan import Plan
+from gibbs_jax.reading.given import arguments_for
+from gibbs_jax.reading.reader import read_model
 
 
 def derive(

@@ -15,15 +15,15 @@ import numpy as np
 from jax import Array, lax
 
 from gibbs_jax import random
-from gibbs_jax.derive.analysis.reach import reaches
+from gibbs_jax.analysis.reach import reaches
 from gibbs_jax.derive.components import guesses_from_data
-from gibbs_jax.derive.coordinates import constrain, free_shape, unconstrain
-from gibbs_jax.derive.model import Env, Model, Site, touching
-from gibbs_jax.derive.updates.schedule import add_up
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.engine.staging import power_of_two
 from gibbs_jax.engine.state import fixed_key
+from gibbs_jax.problem.coordinates import constrain, free_shape, unconstrain
+from gibbs_jax.problem.model import Env, Model, Site, touching
+from gibbs_jax.rules.schedule import add_up
 
 ATTEMPTS = 400
 RADIUS = 2.0  # In unconstrained coordinates, unless the prior is narrower.

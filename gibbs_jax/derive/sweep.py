@@ -20,13 +20,13 @@ from jax import Array
 
 from gibbs_jax import random
 from gibbs_jax.derive import planner
-from gibbs_jax.derive.errors import ModelError
-from gibbs_jax.derive.model import Env, Model, Role, Site
-from gibbs_jax.derive.plan import Block, Plan
 from gibbs_jax.derive.starts import ATTEMPTS, NO_FAILURE, Starts, check_given
-from gibbs_jax.derive.updates.update import Flag, Memory, Series, Update, keys_for
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.step import Step, prepare, report, tuning
+from gibbs_jax.errors import ModelError
+from gibbs_jax.problem.model import Env, Model, Role, Site
+from gibbs_jax.problem.plan import Block, Plan
+from gibbs_jax.rules.update import Flag, Memory, Series, Update, keys_for
 
 State = dict[str, Any]
 

@@ -163,8 +163,8 @@ def _compare_sweeps(
 
 def _compare_data(sampler: Any, states: list[State]) -> None:
     """The model's log density must vary among the states as it does with the data unrounded."""
-    from gibbs_jax.derive.reading.arguments import snapshot
-    from gibbs_jax.derive.reading.reader import read_model
+    from gibbs_jax.reading.arguments import snapshot
+    from gibbs_jax.reading.reader import read_model
 
     rounded = sampler.reading
     names = tuple(site.name for site in rounded.sites)

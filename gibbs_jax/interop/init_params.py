@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.transforms import biject_to
 
-from gibbs_jax.derive.model import touching
 from gibbs_jax.derive.sampler import DerivedSampler
 from gibbs_jax.derive.starts import check_given
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.interop.replay import Replay
+from gibbs_jax.problem.model import touching
 
 
 def check_names(sampler: DerivedSampler, params: Any) -> None:

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
-from gibbs_jax.derive.plan import Plan
 from gibbs_jax.derive.sampler import DerivedSampler, derive, derive_or_reuse
 from gibbs_jax.engine.step import Step
 from gibbs_jax.interop.kernel_chains import Chains, is_traced, untransformed
 from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent
+from gibbs_jax.problem.plan import Plan
 
 
 class Kernel(MCMCKernel):

@@ -16,7 +16,6 @@ from jax import lax
 
 from gibbs_jax import random
 from gibbs_jax.derive.programs import as_threefry
-from gibbs_jax.derive.reading.validation import trial_point
 from gibbs_jax.derive.sampler import DerivedSampler
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
@@ -25,6 +24,7 @@ from gibbs_jax.engine.state import is_key
 from gibbs_jax.engine.step import State, counts_faults, looped, prepare, report
 from gibbs_jax.interop.init_params import check_names, check_possible, constrained
 from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent
+from gibbs_jax.reading.validation import trial_point
 
 _editions = itertools.count()
 

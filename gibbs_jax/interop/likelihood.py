@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from gibbs_jax.derive.reading.statement import unwrapped
 from gibbs_jax.diagnostics.elements import Sites
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.interop.replay import Observed, Replay
+from gibbs_jax.reading.statement import unwrapped
 
 PURPOSE = "the log likelihood"
 

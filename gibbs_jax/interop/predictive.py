@@ -11,11 +11,11 @@ import numpy as np
 import numpyro.distributions as dist
 
 from gibbs_jax import random
-from gibbs_jax.derive.reading.statement import read_statement, unwrapped
 from gibbs_jax.diagnostics.elements import Sites, checked
 from gibbs_jax.diagnostics.replicates import MAX_SITES, Replicated, plot_replicates
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.interop.replay import Observed, Replay, replay_of
+from gibbs_jax.reading.statement import read_statement, unwrapped
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -17,11 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from gibbs_jax import random
-from gibbs_jax.derive.reading.arguments import in_working_precision
-from gibbs_jax.derive.reading.reader import Reader
-from gibbs_jax.derive.reading.recording import Recorder
-from gibbs_jax.derive.reading.scans import unroll_scans
-from gibbs_jax.derive.reading.statement import Statement
 from gibbs_jax.diagnostics.elements import Sites, site_names
 from gibbs_jax.driver.fingerprint import model_has_changed
 from gibbs_jax.engine import graph
@@ -31,6 +26,11 @@ from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.staging import working_bytes
 from gibbs_jax.engine.state import nbytes
 from gibbs_jax.host import available_memory
+from gibbs_jax.reading.arguments import in_working_precision
+from gibbs_jax.reading.reader import Reader
+from gibbs_jax.reading.recording import Recorder
+from gibbs_jax.reading.scans import unroll_scans
+from gibbs_jax.reading.statement import Statement
 
 if TYPE_CHECKING:
     from gibbs_jax.fit import Fit

@@ -14,11 +14,11 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.infer.util import log_density
 from scipy import special, stats
 
-from gibbs_jax.derive import planner, sufficient
-from gibbs_jax.derive.reading.arguments import snapshot
-from gibbs_jax.derive.reading.reader import read_model
-from gibbs_jax.derive.updates import centring, conjugate, gaussian
-from gibbs_jax.derive.updates.update import Conditional
+from gibbs_jax.derive import planner
+from gibbs_jax.reading.arguments import snapshot
+from gibbs_jax.reading.reader import read_model
+from gibbs_jax.rules import centring, conjugate, gaussian, sufficient
+from gibbs_jax.rules.update import Conditional
 
 
 class Everything:

@@ -9,11 +9,11 @@ import pytest
 from derive.expressions import random_expression
 from derive.numpy_only import fold
 
-from gibbs_jax.derive.analysis import algebra
-from gibbs_jax.derive.analysis.coupling import Coupling
-from gibbs_jax.derive.analysis.degree import degrees
-from gibbs_jax.derive.analysis.reach import reaches
-from gibbs_jax.derive.analysis.signs import Sign, declare, sign
+from gibbs_jax.analysis import algebra
+from gibbs_jax.analysis.coupling import Coupling
+from gibbs_jax.analysis.degree import degrees
+from gibbs_jax.analysis.reach import reaches
+from gibbs_jax.analysis.signs import Sign, declare, sign
 from gibbs_jax.engine import graph
 
 POSITIONS = np.array([1, 1, 0])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpyro import sample
 
 import gibbs_jax as gj
-from gibbs_jax.derive.analysis.concavity import are_concave
+from gibbs_jax.analysis.concavity import are_concave
 from gibbs_jax.engine import graph
 
 X = np.random.default_rng(0).normal(size=(6, 3))

@@ -10,7 +10,7 @@ from numpyro import sample
 from numpyro.infer.util import log_density
 
 import gibbs_jax as gj
-from gibbs_jax.derive.updates import gaussian
+from gibbs_jax.rules import gaussian
 
 Y = np.random.default_rng(0).normal(size=40)
 

@@ -9,8 +9,8 @@ from monte_carlo import assert_mean
 from numpyro import sample
 
 import gibbs_jax as gj
-from gibbs_jax.derive.reading.reader import read_model
 from gibbs_jax.derive.sweep import PlannedSweep
+from gibbs_jax.reading.reader import read_model
 
 
 def draws_of(model, method, num_samples=4000):

@@ -12,7 +12,7 @@ from numpyro.contrib.control_flow import scan
 
 import gibbs_jax as gj
 from gibbs_jax.derive import planner
-from gibbs_jax.derive.model import log_density
+from gibbs_jax.problem.model import log_density
 
 X = np.array([0.5, 1.0, 2.0, 1.5])
 GAPPY = np.array([1.0, np.nan, 3.0, 0.0])

@@ -6,7 +6,7 @@ import pytest
 from derive.rule_models import RULES
 
 import gibbs_jax as gj
-from gibbs_jax.derive.updates import augmentation, interweaving
+from gibbs_jax.rules import augmentation, interweaving
 
 SETTINGS = {"num_replicates": 2000, "num_sweeps": 4, "num_warmup": 8}
 

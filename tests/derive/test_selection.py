@@ -12,7 +12,7 @@ from numpyro import deterministic, factor, sample
 from scipy.special import betaln, softmax
 
 import gibbs_jax as gj
-from gibbs_jax.derive.updates import selection, wide
+from gibbs_jax.rules import selection, wide
 from gibbs_jax.steps import cell, collapsed
 
 

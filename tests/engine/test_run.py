@@ -130,6 +130,6 @@ def test_importing_the_package_does_not_import_jax():
 
 
 def test_a_subpackage_does_not_hide_the_function_of_its_name():
-    from gibbs_jax.derive import derive
+    from gibbs_jax.derive.sampler import derive
 
     assert gj.derive is derive

@@ -14,7 +14,7 @@ from monte_carlo import assert_mean, assert_moments
 from numpyro.infer import MCMC
 
 import gibbs_jax as gj
-from gibbs_jax.derive.errors import ModelError
+from gibbs_jax.problem.place import ModelError
 
 Y = np.random.default_rng(0).normal(2, 1, 20)
 KEY = jax.random.key(0)

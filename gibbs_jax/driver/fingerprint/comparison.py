@@ -100,7 +100,7 @@ def model_has_changed(fit: Fit) -> bool:
     sampler: Any = fit.sampler
     if fit.recipe is None or sampler is None or sampler.model is None:
         return False
-    from gibbs_jax.derive.reading.reader import read_model
+    from gibbs_jax.reading.reader import read_model
 
     saved = fit.recipe.fingerprint
     with precision(fit.dtype):

@@ -17,7 +17,7 @@ from gibbs_jax.engine.state import fixed_key, named_leaves, with_keys
 from gibbs_jax.engine.tracing import Chain
 
 if TYPE_CHECKING:
-    from gibbs_jax.derive.model import Model, Site
+    from gibbs_jax.problem.model import Model, Site
 
 Probes = dict[str, np.ndarray]  # A table of sketches, by the words for what they describe.
 State = Mapping[str, np.ndarray]  # Each array has the chain as its first axis.
@@ -25,7 +25,7 @@ State = Mapping[str, np.ndarray]  # Each array has the chain as its first axis.
 
 def probe_model(model: "Model", state: State) -> Probes:
     """Each site's log density, bounds and value, at two chains' states and at an invented point."""
-    from gibbs_jax.derive.model import Role
+    from gibbs_jax.problem.model import Role
 
     terms = [term for term in model.terms if term.role in (Role.DENSITY, Role.GENERIC)]
     nodes = {name: [node] for name, node in (model.reported | model.completed).items()}

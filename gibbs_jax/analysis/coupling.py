@@ -1,0 +1,103 @@
+"""The graph whose edges join elements that share an element of a term, and its shapes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gibbs_jax.analysis.reach import Reach, is_known, is_single, table
+
+
+class Coupling:
+    """Edges `first[k] < second[k]` among `size` elements."""
+
+    def __init__(self, size: int, first: np.ndarray, second: np.ndarray) -> None:
+        self.size, self.first, self.second = size, first, second
+
+    @classmethod
+    def of(cls, reaches: Sequence[Reach], size: int) -> Coupling | None:
+        """None where the edges are too many or not known."""
+        codes = [np.zeros(0, np.int64)]
+        for reach in reaches:
+            if is_single(reach):
+                continue
+            if reach is None or not is_known(reach):
+                return None
+            for a, b in itertools.combinations(table(reach).astype(np.int64).T, 2):
+                low, high = np.minimum(a, b), np.maximum(a, b)
+                codes.append((low * size + high)[(low >= 0) & (low < high)])
+        return cls(size, *np.divmod(np.unique(np.concatenate(codes)), size))
+
+    @property
+    def independent(self) -> bool:
+        return not len(self.first)
+
+    def colours(self) -> np.ndarray:
+        """A colour for each element such that no edge joins equal colours."""
+        for count in range(1, 5):
+            if np.all((self.second - self.first) % count):
+                return np.arange(self.size) % count
+        matrix = self._matrix()
+        colours = np.full(self.size, -1)
+        for element, ends in enumerate(itertools.pairwise(matrix.indptr)):
+            taken = set(colours[matrix.indices[slice(*ends)]].tolist())
+            colours[element] = next(c for c in itertools.count() if c not in taken)
+        return colours
+
+    def clusters(self, limit: int) -> np.ndarray | None:
+        """The connected components as rows padded with -1, if none has over `limit` elements."""
+        if self.independent:
+            return np.arange(self.size)[:, None]
+        labels = self._components()
+        if np.bincount(labels).max() > limit:
+            return None
+        return _rows(np.argsort(labels, kind="stable"), labels)
+
+    def band(self, limit: int) -> tuple[np.ndarray, int] | None:
+        """An order of the elements that keeps neighbours within `limit` places, and the width."""
+        from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+        natural = int(np.max(self.second - self.first, initial=0))
+        if natural <= 1:
+            return np.arange(self.size), natural
+        order = reverse_cuthill_mckee(self._matrix(), symmetric_mode=True)
+        place = np.argsort(order)
+        width = int(np.max(np.abs(place[self.second] - place[self.first])))
+        if natural <= min(width, limit):
+            return np.arange(self.size), natural
+        return (order, width) if width <= limit else None
+
+    def paths(self) -> np.ndarray | None:
+        """The components as rows in path order, padded with -1, if every one is a simple path."""
+        from scipy.sparse.csgraph import dijkstra
+
+        degree = np.bincount(np.concatenate([self.first, self.second]), minlength=self.size)
+        labels = self._components()
+        if degree.max() > 2 or len(self.first) != self.size - labels.max() - 1:
+            return None
+        ends = np.flatnonzero(degree < 2)
+        heads = ends[np.unique(labels[ends], return_index=True)[1]]
+        distance = dijkstra(self._matrix(), indices=heads, unweighted=True, min_only=True)
+        return _rows(np.lexsort((distance, labels)), labels)
+
+    def _components(self) -> np.ndarray:
+        from scipy.sparse.csgraph import connected_components
+
+        return connected_components(self._matrix(), directed=False)[1]
+
+    def _matrix(self) -> Any:
+        from scipy.sparse import csr_matrix
+
+        ends = np.concatenate([self.first, self.second]), np.concatenate([self.second, self.first])
+        return csr_matrix((np.ones(len(ends[0])), ends), shape=(self.size, self.size))
+
+
+def _rows(order: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Lay out elements, given sorted by label, with a row for each label."""
+    counts = np.bincount(labels)
+    rows = np.full((len(counts), counts.max()), -1)
+    rows[np.arange(counts.max()) < counts[:, None]] = order
+    return rows

@@ -1,0 +1,1 @@
+"""What is to be sampled: sites, the terms of their log density, and its plan."""

@@ -1,0 +1,161 @@
+"""The model's data: checked against its signature, copied, and cast to the working precision."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gibbs_jax.errors import ModelError
+
+
+def check_arguments(model: Callable[..., Any], data: Mapping[str, Any]) -> None:
+    if not callable(model):
+        raise ModelError(f"The model must be a function, not a {type(model).__name__}.")
+    if not isinstance(data, Mapping):
+        raise ModelError(
+            f"The data must map the model's argument names to values, as in {{'y': y}}, "
+            f"or be a table, but are a {type(data).__name__}."
+        )
+    parameters = inspect.signature(model).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    takes = f"Its arguments are: {', '.join(p.name for p in named) or 'none'}."
+    if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+        for name in data:
+            if name not in (p.name for p in named):
+                raise ModelError(
+                    f"{describe(model)} has no argument {name!r}.\n"
+                    f"Rename it or leave it out of the data. {takes}"
+                )
+    for p in named:
+        if p.default is p.empty and p.name not in data:
+            raise ModelError(
+                f"{describe(model)} needs the argument {p.name!r}.\nAdd it to the data. {takes}"
+            )
+
+
+def describe(model: Callable[..., Any]) -> str:
+    while inner := getattr(model, "func", None) or getattr(model, "__wrapped__", None):
+        model = inner
+    code = getattr(model, "__code__", None)
+    if code is None:
+        return "The model"
+    return f"Model {code.co_name!r} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+
+
+def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The data with lists and table columns as arrays, safe from later changes by the caller."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, np.ma.MaskedArray):
+            return value.astype(float).filled(np.nan) if value.mask.any() else np.array(value)
+        if isinstance(value, jax.Array | np.generic) or hasattr(value, "columns"):
+            return value
+        if isinstance(value, list):
+            try:
+                array = _with_nulls_as_nan(np.array(value))
+            except (ValueError, TypeError):  # Ragged or traced: the model takes it apart itself.
+                return [copied(item) for item in value]
+            return array if array.dtype.kind in "biuf" else [copied(item) for item in value]
+        if type(value) is dict:
+            return {name: copied(item) for name, item in value.items()}
+        if not hasattr(value, "__array__"):
+            return value
+        array = _with_nulls_as_nan(np.array(value))
+        return array.view(Column) if hasattr(value, "to_numpy") else array
+
+    return {name: copied(value) for name, value in data.items()}
+
+
+def _with_nulls_as_nan(array: np.ndarray) -> np.ndarray:
+    """Numbers among Python's None or pandas' NA, as floats."""
+    if array.dtype != object:
+        return array
+    items = [np.nan if x is None or type(x).__name__ == "NAType" else x for x in array.flat]
+    if not all(isinstance(x, numbers.Real | np.bool_ | Decimal) for x in items):
+        return array
+    items = [float(x) if isinstance(x, Decimal) else x for x in items]
+    return np.array(items).reshape(array.shape)
+
+
+def each_array(function: Callable[[Any], Any], value: Any) -> Any:
+    """`jax.tree.map` over arrays, but dicts keep their order, on which a model may rely."""
+    if type(value) is dict:
+        return {name: each_array(function, item) for name, item in value.items()}
+
+    def mapped(leaf: Any) -> Any:
+        if type(leaf) is dict:
+            return each_array(function, leaf)
+        return function(leaf) if isinstance(leaf, np.ndarray | jax.Array) else leaf
+
+    return jax.tree.map(mapped, value, is_leaf=lambda x: type(x) is dict)
+
+
+class Indexable(np.ndarray):
+    """NumPy data that a latent label, or the counter of a scan, may index."""
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, jax.core.Tracer) for part in parts):
+            return jnp.asarray(np.asarray(self))[index]
+        return super().__getitem__(index)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array.view(Indexable) if array.ndim else np.asarray(array)[()]
+
+
+class Column(Indexable):
+    """A table's column as an array, for models that unwrap it themselves."""
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.asarray(self)
+
+    def to_numpy(self, dtype: Any = None) -> np.ndarray:
+        return np.asarray(self, dtype)
+
+
+def indexable(data: Mapping[str, Any]) -> dict[str, Any]:
+    return each_array(lambda x: x.view(Indexable) if type(x) is np.ndarray else x, dict(data))
+
+
+def in_working_precision(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Floats in JAX's current default width, with their NaNs marked as raw."""
+    real = jnp.result_type(float)
+
+    def cast(value: Any) -> Any:
+        # JAX remembers the width in which it first saw an array, but a view is new to it.
+        own = value.view() if isinstance(value, np.ndarray) else value
+        if not isinstance(value.dtype, np.dtype) or not jnp.issubdtype(value.dtype, jnp.floating):
+            return own
+        if isinstance(value, jax.core.Tracer):
+            return value.astype(real)
+        gaps = np.isnan(np.asarray(value))
+        # Wide NumPy data stay wide, so that the model's own centring of them loses nothing.
+        is_wide = isinstance(value, np.ndarray) and value.dtype == np.float64
+        if (value.dtype == real or is_wide) and not gaps.any():
+            return own
+        array = np.array(value, real, subok=True)
+        array.view(f"u{real.itemsize}")[gaps] = _RAW_NAN[real.itemsize]
+        with jax.core.eval_context():
+            return jax.device_put(array) if isinstance(value, jax.Array) else array
+
+    with np.errstate(invalid="ignore"):
+        return each_array(cast, dict(data))
+
+
+# Signalling NaNs: copying keeps their bits, and any arithmetic changes them.
+_RAW_NAN = {4: 0x7FA0_0001, 8: 0x7FF4_0000_0000_0001}
+
+
+def has_only_raw_nans(array: np.ndarray) -> bool:
+    """Whether every NaN came straight from the data, as opposed to NumPy's arithmetic."""
+    gaps = array[np.isnan(array)]
+    return bool(np.all(gaps.view(f"u{array.itemsize}") == _RAW_NAN.get(array.itemsize)))

@@ -1,0 +1,87 @@
+"""The data as users hold them, tables included, as a model's keyword arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gibbs_jax.errors import ModelError
+from gibbs_jax.partials import bound_arguments
+from gibbs_jax.reading.arguments import (
+    check_arguments,
+    describe,
+    in_working_precision,
+    snapshot,
+)
+from gibbs_jax.reading.recording import Recorder
+
+
+def arguments_for(
+    model: Callable[..., Any], data: Any, others: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A checked copy of `data`, laid over `others`. A table gives its columns by name."""
+    others = dict(others or {})
+    if callable(model) and _is_table(data):
+        data = _columns(model, data, others)
+    data = {} if data is None else data
+    check_arguments(model, others | dict(data) if isinstance(data, Mapping) else data)
+    return _with_matrices(model, others | snapshot(data))
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+
+
+def _columns(model: Callable[..., Any], table: Any, others: Mapping[str, Any]) -> dict[str, Any]:
+    parameters, names = inspect.signature(model).parameters, list(table.columns)
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    used = [name for name in names if isinstance(name, str) and (takes_all or name in parameters)]
+    if twice := [name for name in used if used.count(name) > 1]:
+        raise ModelError(f"The table has two columns called {twice[0]!r}. Rename one.")
+    # A ready model holds its arrays transformed, such as log(y) under the name y.
+    if held := [name for name in used if name in bound_arguments(model)]:
+        raise ModelError(
+            f"{describe(model)} holds its own {held[0]!r}, which the table's column would replace."
+            "\nLeave the table out; or, to replace it, pass a dict of the arguments."
+        )
+    if not used:
+        raise ModelError(
+            f"{describe(model)} takes none of the table's columns ({', '.join(map(str, names))})."
+            f"\nName them as its arguments ({', '.join(parameters)}). A ready model holds its "
+            "data: build it from the table, as in gj.models.linear(formula, table)."
+        )
+    for name, parameter in parameters.items():
+        # A model written as f(x, y=None) would sample its prior if a misspelt y were passed over.
+        is_open = parameter.default is None and len(used) < len(names)
+        is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        is_needed = is_named and (is_open or parameter.default is parameter.empty)
+        if is_needed and name not in [*used, *others]:
+            raise ModelError(
+                f"{describe(model)} has the argument {name!r}, but the table has no such column."
+                f"\nRename one of {', '.join(map(str, names))}; or pass a dict of the arguments."
+            )
+    return {name: table[name] for name in used}
+
+
+def _with_matrices(model: Callable[..., Any], data: dict[str, Any]) -> dict[str, Any]:
+    """Tables stay tables, unless the model cannot run on them and can on their numbers."""
+    matrices = {}
+    for name, table in data.items():
+        if _is_table(table) and len(table.columns):
+            columns = snapshot({k: table[column] for k, column in enumerate(table.columns)})  # type: ignore[misc]
+            if all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in columns.values()):
+                matrices[name] = np.column_stack([*map(np.asarray, columns.values())])
+    if matrices and not _runs(model, data) and _runs(model, data | matrices):
+        return data | matrices
+    return data
+
+
+def _runs(model: Callable[..., Any], data: Mapping[str, Any]) -> bool:
+    try:
+        Recorder(model, in_working_precision(data)).latent_types()
+    except (ModelError, LookupError, AttributeError):
+        return False
+    return True

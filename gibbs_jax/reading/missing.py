@@ -1,0 +1,143 @@
+"""NaN in observed data: each becomes an element of a latent site."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gibbs_jax.analysis.operations import Recursion, moved, rearranged, recurse
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.problem.place import Place, first_element
+from gibbs_jax.reading.arguments import has_only_raw_nans
+from gibbs_jax.reading.recording import Recorder
+from gibbs_jax.reading.statement import Statement
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The missing elements of one observed site. `variable` lists them in row-major order."""
+
+    place: Place
+    where: np.ndarray
+    data: np.ndarray
+    variable: Node
+    dtype: Any  # Of the values that the model was written for.
+
+    def completed(self) -> Node:
+        position = np.cumsum(self.where, dtype=np.int32).reshape(self.where.shape) - 1
+        # The gaps get a positive filler, which is never read, so that it hides no sign.
+        data = np.where(self.where, 1, self.data).astype(self.dtype)
+        at = np.maximum(position, 0)
+        return graph.trace(
+            lambda x: jnp.where(self.where, x.astype(self.dtype)[at], data), self.variable
+        )
+
+    def taken(self, node: Node) -> Node:
+        """The elements at the gaps, of something that broadcasts to the site."""
+        if not node.shape:
+            return node
+        at = np.nonzero(self.where)
+        return graph.trace(lambda x: jnp.broadcast_to(x, self.where.shape)[at], node)
+
+    def masked_out(self, statement: Statement) -> Statement:
+        """The statement about the observed elements alone."""
+        seen = graph.constant(~self.where)
+        mask = (
+            seen if statement.mask is None else graph.trace(jnp.logical_and, statement.mask, seen)
+        )
+        filler = np.broadcast_to(_filler(statement, self), self.variable.shape)
+        statement = graph.replace(statement, {self.variable: graph.constant(filler)})
+        return dataclasses.replace(statement, mask=mask)
+
+
+def find_gaps(statement: Statement, recorder: Recorder) -> Gaps | None:
+    if not statement.observed or not statement.given.known:
+        return None
+    given = statement.given
+    if statement.kind == "integer":
+        given = _before_rounding(given) or given
+    if given.dtype.kind != "f":
+        return None
+    data = fold(given)
+    where = np.isnan(data)
+    if statement.kind == "integer" and (recorder.as_whole or where.any()):
+        data = np.where(where, 0, data)
+        _check_whole(statement.place, data)
+    if statement.mask is not None and statement.mask.known and where.any():
+        mask = np.broadcast_to(fold(statement.mask), statement.shape)
+        mask = mask.reshape(mask.shape + (1,) * statement.event_dim)
+        if np.broadcast_shapes(where.shape, mask.shape) == where.shape:
+            where = where & mask
+    if not where.any():
+        return None
+    place, element = statement.place, first_element(where)[1]
+    if not _is_raw(given, recorder.made_nan):
+        raise place.error(
+            f"{element} is NaN after arithmetic on the data, such as the log of a negative number.",
+            "Correct the data. If the value is missing, transform the data before passing them in.",
+        )
+    if statement.kind not in ("real", "integer"):
+        raise place.error(
+            f"{element} is NaN, and a {statement.family} value cannot be partly missing.",
+            "Leave the row out, or mask it with numpyro.handlers.mask.",
+        )
+    dtype = jnp.result_type(int if statement.kind == "integer" else float)
+    name = f"{place.name}_missing"
+    while name in recorder.places:
+        name += "_"
+    variable = graph.variable(jax.ShapeDtypeStruct((int(where.sum()),), dtype), name)
+    return Gaps(Place(name, place.line), where, data, variable, statement.given.dtype)
+
+
+def whole_when_known(statement: Statement) -> list[tuple[Node, str]]:
+    """The check that traced floats, which were cast to labels, are whole numbers."""
+    is_traced = statement.observed and not (statement.given.known or statement.given.variables)
+    floats = (
+        _before_rounding(statement.given) if is_traced and statement.kind == "integer" else None
+    )
+    if floats is None:
+        return []
+    valid = graph.trace(lambda x: jnp.all(jnp.isfinite(x) & (x == jnp.round(x))), floats)
+    return [(valid, f"{statement.place}: its values must be whole.")]
+
+
+def _check_whole(place: Place, data: np.ndarray) -> None:
+    if np.any(broken := ~np.isfinite(data) | (data != np.round(data))):
+        index, element = first_element(broken)
+        raise place.error(f"{element} is {data[index]}, but must be whole.", "Correct the value.")
+
+
+def _before_rounding(node: Node) -> Node | None:
+    """The floats from which some integers were cast, where a NaN would have become 0."""
+    if node.op == "convert_element_type" and node.dtype.kind != "f":
+        (source,) = node.inputs
+        return source if source.dtype.kind == "f" else _before_rounding(source)
+    floats = _before_rounding(node.inputs[0]) if len(moved(node)) == 1 else None
+    return floats and rearranged(node, lambda _: floats)
+
+
+def _is_raw(node: Node, made_nan: bool) -> bool:
+    """Whether the NaNs of a known value were in the data, and have only been moved since."""
+
+    def rule(x: Node) -> Recursion[bool]:
+        if x.op == "constant":
+            return not made_nan or has_only_raw_nans(np.asarray(x.value))
+        sources = x.inputs if x.op == "convert_element_type" else moved(x)
+        holding = [source for source in sources if np.isnan(fold(source)).any()]
+        answers = yield holding
+        return bool(answers) and all(answers)
+
+    return recurse(rule, node)
+
+
+def _filler(statement: Statement, gaps: Gaps) -> np.ndarray:
+    """Any valid value will do at a masked element, so take an observed one."""
+    seen = gaps.data[~gaps.where & ~np.isnan(gaps.data)]
+    return np.asarray(seen.max() if seen.size else 0.5, gaps.variable.dtype)

@@ -1,0 +1,163 @@
+"""Auxiliary variables that make a term Gaussian: scale mixtures, Polya-Gamma and Albert-Chib.
+
+Each applies to terms that are linear in one kernel, such as `softplus(u)`. Given the auxiliary, the
+kernel is replaced by a quadratic. It is drawn at the start of the update and forgotten at its end,
+so no other update needs to know of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gibbs_jax import random
+from gibbs_jax.analysis.degree import degrees
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.problem.model import Env, Role, Site, Term, substituted
+from gibbs_jax.rules.update import Memory, Series, Update, keys_for
+from gibbs_jax.steps.augmentation import albert_chib
+
+MAX_TRIALS = 4  # On average. A Polya-Gamma draw costs as much as its number of trials.
+
+
+class Scheme(NamedTuple):
+    """For a factor `exp(-weight * kernel(u))`: `draw(key, u, weight)`, and what replaces it."""
+
+    name: str
+    families: tuple[str, ...]
+    draw: Callable[[Array, Array, Array], Array]
+    quadratic: Callable[[Array, Array], Array]
+    allows: Callable[[np.ndarray], bool] | None = None  # A test of the weights, where not all do.
+
+
+def _per_weight(draw: Callable[..., Array]) -> Callable[[Array, Array, Array], Array]:
+    """The draw divided by the weight, which the term will multiply back. Masked rows have none."""
+
+    def divided(key: Array, u: Array, weight: Array) -> Array:
+        weight = jnp.where(weight == 0, 1, weight)
+        return draw(key, u, weight) / weight
+
+    return divided
+
+
+def _laplace_precision(key: Array, r: Array, c: Array) -> Array:
+    # exp(-c |r|) is a mixture of exp(-w r^2 / 2), and w given r is Wald(c / |r|, c^2).
+    return c**2 * random.wald(key, 1 / jnp.maximum(c * jnp.abs(r), jnp.finfo(r.dtype).eps ** 2))
+
+
+SCALE_MIXTURES = {
+    # (1 + q)^-c is the mean of exp(-w q) over w ~ Gamma(c, 1).
+    "log1p": Scheme(
+        "Student-t scale mixture",
+        ("StudentT", "Cauchy"),
+        _per_weight(lambda key, q, c: random.gamma(key, c, q.shape) / (1 + q)),
+        lambda q, w: w * q,
+    ),
+    "abs": Scheme(
+        "Laplace scale mixture",
+        ("Laplace",),
+        _per_weight(_laplace_precision),
+        lambda r, w: w / 2 * r**2,
+    ),
+}
+_BINARY = ("BernoulliLogits", "BernoulliProbs", "BinomialLogits", "BinomialProbs")
+LINKS = {
+    # (1 + e^u)^-n is proportional to exp(-n u / 2) times the mean of exp(-w u^2 / 2), w ~ PG(n, 0).
+    "softplus": Scheme(
+        "Polya-Gamma",
+        _BINARY,
+        _per_weight(lambda key, u, n: random.polya_gamma(key, n, u)),
+        lambda u, w: u / 2 + w / 2 * u**2,
+        lambda n: bool(np.all((n >= 0) & (n == np.round(n))) and n.mean() <= MAX_TRIALS),
+    ),
+    "log_ndtr": Scheme(
+        "Albert-Chib",
+        _BINARY,
+        lambda key, u, _: albert_chib(key, u, jnp.ones(u.shape))[1],
+        lambda u, z: -((z - u) ** 2) / 2,
+        lambda weight: bool(np.all((weight == 0) | (weight == -1))),
+    ),
+}
+
+
+class Auxiliary(NamedTuple):
+    scheme: Scheme
+    variable: Node
+    argument: Node
+    weight: Node
+    term: Term  # With the kernel replaced.
+
+    def draw(self, key: Array, env: Env) -> Array:
+        u, weight = graph.evaluate((self.argument, self.weight), env)
+        if self.weight.known and np.all(fold(self.weight) == 1):
+            weight = np.ones((), u.dtype)  # Some variates are faster when they can see it.
+        return jnp.broadcast_to(self.scheme.draw(key, u, weight), u.shape)
+
+
+def auxiliaries(
+    terms: Sequence[Term], families: Mapping[str, str], schemes: Mapping[str, Scheme]
+) -> dict[Term, Auxiliary]:
+    """An auxiliary for each term that has one. `families` names each statement's distribution."""
+    found = {}
+    for term in (term for term in terms if term.role == Role.DENSITY):
+        family = families.get(term.place.name)
+        usable = {op: scheme for op, scheme in schemes.items() if family in scheme.families}
+        if not usable:
+            continue
+        kernels = [node for node in graph.ancestors(term.log) if node.op in usable]
+        # The last is the outermost: any others belong to the model's own predictor.
+        if kernels and (auxiliary := _auxiliary(term, kernels[-1], usable[kernels[-1].op])):
+            found[term] = auxiliary
+    return found
+
+
+def _auxiliary(term: Term, kernel: Node, scheme: Scheme) -> Auxiliary | None:
+    if not kernel.variables or degrees([term.log], [kernel])[0].order != 1:
+        return None
+    variables = list(term.log.variables)
+
+    def weight_of(*values: Array) -> Array:
+        env = dict(zip(variables, values, strict=True))
+        total = lambda k: jnp.sum(graph.evaluate(term.log, env | {kernel: k}))  # noqa: E731
+        return -jax.grad(total)(jnp.zeros(kernel.shape))
+
+    weight = graph.trace(weight_of, *variables)
+    if scheme.allows and not (weight.known and scheme.allows(fold(weight))):
+        return None
+    variable, (argument,) = graph.variable(kernel, scheme.name), kernel.inputs
+    (replaced,) = substituted([term], {kernel: graph.trace(scheme.quadratic, argument, variable)})
+    return Auxiliary(scheme, variable, argument, weight, replaced)
+
+
+class Augmented(Series):
+    """Gaussian updates on terms that are quadratic given some auxiliaries."""
+
+    def __init__(self, updates: Sequence[Update], used: Sequence[Auxiliary]) -> None:
+        super().__init__(updates)
+        self.used = used
+        name = " and ".join(dict.fromkeys(each.scheme.name for each in used))
+        self.blocks = [
+            block._replace(
+                method=f"{name}, then {block.method}",
+                reason=f"given the auxiliary variables, {block.reason}",
+                exact=False,
+            )
+            for block in self.blocks
+        ]
+
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+        *keys, last = keys_for(key, [*self.used, self])
+        env.update({a.variable: a.draw(own, env) for a, own in zip(self.used, keys, strict=True)})
+        return super().__call__(last, env, memory, tune)
+
+
+def weights_are_free(used: Sequence[Auxiliary], sites: Sequence[Site]) -> bool:
+    """An auxiliary's law must not change as the sites move, except through the quadratic."""
+    return not any(site.variable in each.weight.variables for each in used for site in sites)

@@ -1,0 +1,173 @@
+"""Replacing many rows of a normal likelihood by their sufficient statistics.
+
+This applies where the mean is affine in the sites with a design of data, and the precision is a
+latent scalar times data. A sweep's cost then no longer depends on the number of rows.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ops import segment_sum
+
+from gibbs_jax.analysis.algebra import split_scalar
+from gibbs_jax.analysis.degree import degrees
+from gibbs_jax.analysis.reach import is_single, reaches
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.problem.model import Site, Term
+from gibbs_jax.rules.gaussian import SMALL_SITE
+from gibbs_jax.rules.quadratic import Quadratic
+from gibbs_jax.steps.gaussian import product, times
+
+MAX_DESIGN = 100_000_000  # Elements of a dense design that may be formed once.
+MAX_EMPTINESS = 12  # Cells for each row, up to which two factors' cross-table is stored densely.
+
+
+def compress(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Term], list[str]]:
+    """The terms with those compressed that can be, and the names of their statements."""
+    by_variable = {site.variable: site for site in sites}
+    result, compressed = [], []
+    for term in terms:
+        summary = _summary(term, by_variable, terms)
+        result += [term] if summary is None else [t for t in summary if t.log.variables]
+        compressed += [] if summary is None else [term.place.name]
+    return result, compressed
+
+
+def _summary(term: Term, sites: dict[Node, Site], terms: Sequence[Term]) -> list[Term] | None:
+    if term.residual is None or term.precision is None:
+        return None
+    scalar, weight = split_scalar(term.precision)
+    used = [x for x in sites if x in term.residual.variables]
+    size, rows = sum(x.size for x in used), term.log.size
+    if (
+        weight.variables
+        or not used
+        or len(used) < len(term.residual.variables)
+        or rows < 2 * size + 2
+    ):
+        return None
+    if any(x.dtype.kind != "f" for x in used) or degrees([term.residual], used)[0].order > 1:
+        return None
+    residual = graph.trace(lambda r, w: jnp.ravel(r * jnp.sqrt(w)), term.residual, weight)
+    scalar = scalar or graph.trace(lambda: jnp.ones(()))
+    found = {x: reaches([residual], [x])[0] for x in used if x.size > SMALL_SITE}
+    groups = {x: reach[0] for x, reach in found.items() if reach and is_single(reach)}
+    columns = [x for x in used if x not in groups]
+    sparse = [x for x in columns if found.get(x) is not None]
+    if sparse or rows * sum(x.size for x in columns) > MAX_DESIGN:
+        return None
+    if not groups:
+        triangle, target, rest = _kept(graph.trace(lambda: _by_rotation(residual, columns)))
+        short = graph.trace(lambda r, z, *xs: times(r, _joined(xs)) + z, triangle, target, *columns)
+        return [Term.square(short, scalar, term.place), Term(scalar * (rest * -0.5), term.place)]
+    if rows < 3 * size or not all(Quadratic.find([sites[x]], terms) for x in groups):
+        return None
+    table = _kept(
+        graph.trace(lambda *ids: _cross_table(residual, groups, ids, columns), *groups.values())
+    )
+    parts = graph.trace(_sum_of_squares, table, list(groups), columns)
+    return [Term(scalar * (part * -0.5), term.place) for part in parts]
+
+
+def _kept(nodes: Sequence | dict) -> Sequence | dict:
+    """Compute what is known now, so that every program made from the plan shares the work."""
+    fold([node for node in jax.tree.leaves(nodes) if node.known])
+    return nodes
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    return jnp.concatenate([jnp.zeros(0), *(x.ravel() for x in arrays)])
+
+
+def _affine(residual: Node, variables: Sequence[Node]) -> Callable[[Array], Array]:
+    """The residual as a function of some variables laid end to end, with the others at zero."""
+    ends = list(itertools.pairwise([0, *itertools.accumulate(x.size for x in variables)]))
+
+    def at(vector: Array) -> Array:
+        env = {x: jnp.zeros(x.shape) for x in residual.variables}
+        env |= {x: vector[slice(*e)].reshape(x.shape) for x, e in zip(variables, ends, strict=True)}
+        return graph.evaluate(residual, env)
+
+    return at
+
+
+def _design(residual: Node, columns: Sequence[Node]) -> tuple[Array, Array]:
+    at, zero = _affine(residual, columns), jnp.zeros(sum(x.size for x in columns))
+    offset = at(zero)
+    return jax.jacfwd(at)(zero) if zero.size else jnp.zeros((len(offset), 0)), offset
+
+
+def _by_rotation(residual: Node, columns: Sequence[Node]) -> tuple[Array, Array, Array]:
+    """R, z and s for which |A x + c|^2 = |R x + z|^2 + s. Sums of raw squares would cancel."""
+    design, offset = _design(residual, columns)
+    q, r = jnp.linalg.qr(design)
+    target = times(q.T, offset)
+    return r, target, jnp.sum((offset - times(q, target)) ** 2)
+
+
+def _cross_table(
+    residual: Node, groups: dict[Node, Node], ids: Sequence[Array], columns: Sequence[Node]
+) -> dict:
+    """Sums by group and by pair of groups, taken about a rough fit so that they do not cancel."""
+    design, left = _design(residual, columns)
+    slopes = [
+        jax.jvp(_affine(residual, [x]), (jnp.zeros(x.size),), (jnp.ones(x.size),))[1]
+        for x in groups
+    ]
+    factors = [(jnp.maximum(i, 0), c, x.size) for i, c, x in zip(ids, slopes, groups, strict=True)]
+    gram = times(design.T, design)
+    fit = jnp.zeros(len(gram))
+    if len(gram):
+        ridge = 1e3 * jnp.finfo(gram.dtype).eps * jnp.sum(gram * jnp.eye(len(gram)), axis=0)
+        factor = jnp.linalg.cholesky(gram + jnp.eye(len(gram)) * jnp.where(ridge > 0, ridge, 1))
+        for _ in range(2):
+            step = -jax.scipy.linalg.cho_solve((factor, True), times(design.T, left)[:, None])[:, 0]
+            fit, left = fit + step, left + times(design, step)
+    counts = [segment_sum(c * c, i, size) for i, c, size in factors]
+    fits = []
+    for (i, c, size), count in zip(factors, counts, strict=True):
+        fits.append(-segment_sum(c * left, i, size) / jnp.where(count > 0, count, 1))
+        left = left + c * fits[-1][i]
+    pairs = []
+    for (i, c, rows), (j, d, cols) in itertools.combinations(factors, 2):
+        dense = rows * cols <= MAX_EMPTINESS * len(left)
+        pairs.append(
+            segment_sum(c * d, i * cols + j, rows * cols).reshape(rows, cols)
+            if dense
+            else (c * d, i, j)
+        )
+    return {
+        "total": jnp.sum(left**2),
+        "columns": (fit, times(design.T, left), gram),
+        "groups": [
+            (own, segment_sum(c * left, i, size), count, segment_sum(c[:, None] * design, i, size))
+            for (i, c, size), own, count in zip(factors, fits, counts, strict=True)
+        ],
+        "pairs": pairs,
+    }
+
+
+def _sum_of_squares(table: dict, groups: Sequence[Array], columns: Sequence[Array]) -> list[Array]:
+    """Arrays that add up to the sum of squares, each showing which elements it couples."""
+    fit, slope, gram = table["columns"]
+    shared = _joined(columns) - fit
+    parts = [table["total"]] + ([shared * (2 * slope + times(gram, shared))] if columns else [])
+    gaps = []
+    for x, (fit, slope, count, border) in zip(groups, table["groups"], strict=True):
+        gaps.append(x.ravel() - fit)
+        parts.append(gaps[-1] * (2 * slope + count * gaps[-1]))
+        parts += [2 * gaps[-1] * times(border, shared)] if columns else []
+    for (a, b), pair in zip(itertools.combinations(gaps, 2), table["pairs"], strict=True):
+        if isinstance(pair, tuple):
+            weight, i, j = pair
+            parts.append(2 * weight * a[i] * b[j])
+        else:  # This way round, the product is shared with the later factor's draw.
+            parts.append(2 * b * product(a, pair))
+    return parts
