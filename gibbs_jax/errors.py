@@ -1,5 +1,60 @@
-"""The errors that users catch. Nothing here imports NumPy or JAX."""
+"""The errors that users catch, and messages that name options. Nothing here imports NumPy."""
+
+from collections.abc import Mapping
+from string import Formatter
+from typing import Self
 
 
 class ModelError(ValueError):
-    """The model, or its data, cannot be sampled as given."""
+    """The model, or its data, cannot be sampled as given.
+
+    Attributes:
+        element: The index of the element at fault, if there is one.
+    """
+
+    def __init__(self, message: str, element: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.element = element
+
+
+class Message(str):
+    """The text of an error or a warning, which knows the options that it names.
+
+    In the template, `{}` stands for the next value, which may be a message too. Other braces hold
+    an option as Python spells it: `Message("Raise {num_warmup} above {:,}, or set {df=4}.", 500)`.
+    """
+
+    _template: str
+    _values: tuple[object, ...]
+
+    def __new__(cls, template: str, *values: object) -> Self:
+        message = super().__new__(cls, _filled(template, values, {}))
+        message._template, message._values = template, values
+        return message
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+    @classmethod
+    def lines(cls, lines: list[str]) -> Self:
+        return cls("\n".join(["{}"] * len(lines)), *lines)
+
+
+def spelled(text: object, names: Mapping[str, str]) -> str:
+    """A message, error or warning, with its options spelled as in `names`."""
+    if isinstance(text, BaseException) and len(text.args) == 1:
+        text = text.args[0]
+    return _filled(text._template, text._values, names) if isinstance(text, Message) else str(text)
+
+
+def _filled(template: str, values: tuple[object, ...], names: Mapping[str, str]) -> str:
+    parts, rest = [], iter(values)
+    for literal, option, form, conversion in Formatter().parse(template):
+        parts.append(literal)
+        if option:
+            parts.append(names.get(option.strip("`").partition("=")[0], option))
+        elif option is not None:
+            value = next(rest)
+            value = spelled(value, names) if isinstance(value, Message | BaseException) else value
+            parts.append(format(repr(value) if conversion else value, form or ""))
+    return "".join(parts)

@@ -7,6 +7,7 @@ import numpy as np
 
 from gibbs_jax.engine.state import in_default_float
 from gibbs_jax.reading.arguments import snapshot
+from gibbs_jax.tables.frames import Frame, as_array, header
 
 Over = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -75,8 +76,8 @@ def stacked(over: Over, mask: str) -> Members:
 
 
 def _by_argument(over: Over) -> dict[str, Any]:
-    if hasattr(over, "columns"):  # A table with a row for each member.
-        over = {str(name): over[name] for name in over.columns}  # type: ignore[call-overload]
+    if isinstance(over, Frame):  # A table with a row for each member.
+        over = {str(name): over[name] for name in header(over)}
     if isinstance(over, Sequence) and over and all(isinstance(x, Mapping) for x in over):
         for number, member in enumerate(over):
             if member.keys() != over[0].keys():
@@ -97,7 +98,7 @@ def _stacked(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
     if isinstance(values, list | tuple | range):
         _check_columns(name, values)
         # Stacking would drop a masked array's mask, and so use the values that it hides.
-        values = [snapshot({name: x})[name] if np.ma.isMaskedArray(x) else x for x in values]
+        values = [as_array(x) if np.ma.isMaskedArray(x) else x for x in values]
     values = snapshot({name: values})[name]
     mask = None
     if isinstance(values, list):
@@ -122,7 +123,7 @@ def _stacked(name: str, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _check_columns(name: str, values: Sequence[Any]) -> None:
     """Tables are stacked by position, so their columns must agree."""
-    columns = {k: list(x.columns) for k, x in enumerate(values) if hasattr(x, "columns")}
+    columns = {k: header(x) for k, x in enumerate(values) if isinstance(x, Frame)}
     for number, own in columns.items():
         if own != columns[first := next(iter(columns))]:
             raise ValueError(

@@ -34,6 +34,7 @@ from gibbs_jax.labels import labels_of
 from gibbs_jax.partials import bound_arguments
 from gibbs_jax.reading.arguments import describe
 from gibbs_jax.reading.given import arguments_for
+from gibbs_jax.tables.frames import header
 
 _LONG_WARMUP = 2_000_000  # sweeps over all chains
 
@@ -142,8 +143,7 @@ def _shared(model: Any, data: Any, members: Members, mask: str) -> dict[str, Any
             f"`numpyro.handlers.mask(mask={mask})`."
         )
     given = arguments_for(model, data, members.at(0))
-    shared = [*getattr(data, "columns", data if isinstance(data, Mapping) else ())]
-    if members.padded and mask in [*shared, *bound_arguments(model)]:
+    if members.padded and mask in [*header(data), *bound_arguments(model)]:
         raise ModelError(
             f"The members differ in length, so each gets its own {mask!r}, which would replace "
             "the shared one.\nGive it in `over`, with a value for each row of each member."

@@ -18,8 +18,8 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return f"Site {self.name!r} ({self.line})"
 
-    def error(self, cause: str, remedy: str) -> ModelError:
-        return ModelError(f"{self}: {cause}\n{remedy}")
+    def error(self, cause: str, remedy: str, element: tuple[int, ...] = ()) -> ModelError:
+        return ModelError(f"{self}: {cause}\n{remedy}", element)
 
 
 def first_element(flags: np.ndarray) -> tuple[tuple[int, ...], str]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import numbers
 from collections.abc import Callable, Mapping
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gibbs_jax.errors import ModelError
+from gibbs_jax.tables.frames import Convertible, Frame, as_array
 
 
 def check_arguments(model: Callable[..., Any], data: Mapping[str, Any]) -> None:
@@ -54,13 +53,11 @@ def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
     """The data with lists and table columns as arrays, safe from later changes by the caller."""
 
     def copied(value: Any) -> Any:
-        if isinstance(value, np.ma.MaskedArray):
-            return value.astype(float).filled(np.nan) if value.mask.any() else np.array(value)
-        if isinstance(value, jax.Array | np.generic) or hasattr(value, "columns"):
+        if isinstance(value, jax.Array | np.generic | Frame):
             return value
         if isinstance(value, list):
             try:
-                array = _with_nulls_as_nan(np.array(value))
+                array = as_array(value)
             except (ValueError, TypeError):  # Ragged or traced: the model takes it apart itself.
                 return [copied(item) for item in value]
             return array if array.dtype.kind in "biuf" else [copied(item) for item in value]
@@ -68,21 +65,10 @@ def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
             return {name: copied(item) for name, item in value.items()}
         if not hasattr(value, "__array__"):
             return value
-        array = _with_nulls_as_nan(np.array(value))
-        return array.view(Column) if hasattr(value, "to_numpy") else array
+        array = as_array(value)
+        return array.view(Column) if isinstance(value, Convertible) else array
 
     return {name: copied(value) for name, value in data.items()}
-
-
-def _with_nulls_as_nan(array: np.ndarray) -> np.ndarray:
-    """Numbers among Python's None or pandas' NA, as floats."""
-    if array.dtype != object:
-        return array
-    items = [np.nan if x is None or type(x).__name__ == "NAType" else x for x in array.flat]
-    if not all(isinstance(x, numbers.Real | np.bool_ | Decimal) for x in items):
-        return array
-    items = [float(x) if isinstance(x, Decimal) else x for x in items]
-    return np.array(items).reshape(array.shape)
 
 
 def each_array(function: Callable[[Any], Any], value: Any) -> Any:

@@ -6,8 +6,6 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from gibbs_jax.errors import ModelError
 from gibbs_jax.partials import bound_arguments
 from gibbs_jax.reading.arguments import (
@@ -17,6 +15,7 @@ from gibbs_jax.reading.arguments import (
     snapshot,
 )
 from gibbs_jax.reading.recording import Recorder
+from gibbs_jax.tables.frames import Frame, as_matrix, header
 
 
 def arguments_for(
@@ -24,19 +23,15 @@ def arguments_for(
 ) -> dict[str, Any]:
     """A checked copy of `data`, laid over `others`. A table gives its columns by name."""
     others = dict(others or {})
-    if callable(model) and _is_table(data):
+    if callable(model) and isinstance(data, Frame):
         data = _columns(model, data, others)
     data = {} if data is None else data
     check_arguments(model, others | dict(data) if isinstance(data, Mapping) else data)
     return _with_matrices(model, others | snapshot(data))
 
 
-def _is_table(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "to_numpy")
-
-
 def _columns(model: Callable[..., Any], table: Any, others: Mapping[str, Any]) -> dict[str, Any]:
-    parameters, names = inspect.signature(model).parameters, list(table.columns)
+    parameters, names = inspect.signature(model).parameters, header(table)
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     used = [name for name in names if isinstance(name, str) and (takes_all or name in parameters)]
     if twice := [name for name in used if used.count(name) > 1]:
@@ -68,12 +63,8 @@ def _columns(model: Callable[..., Any], table: Any, others: Mapping[str, Any]) -
 
 def _with_matrices(model: Callable[..., Any], data: dict[str, Any]) -> dict[str, Any]:
     """Tables stay tables, unless the model cannot run on them and can on their numbers."""
-    matrices = {}
-    for name, table in data.items():
-        if _is_table(table) and len(table.columns):
-            columns = snapshot({k: table[column] for k, column in enumerate(table.columns)})  # type: ignore[misc]
-            if all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in columns.values()):
-                matrices[name] = np.column_stack([*map(np.asarray, columns.values())])
+    found = {name: as_matrix(x) for name, x in data.items() if isinstance(x, Frame)}
+    matrices = {name: matrix for name, matrix in found.items() if matrix is not None}
     if matrices and not _runs(model, data) and _runs(model, data | matrices):
         return data | matrices
     return data

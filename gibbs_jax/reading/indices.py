@@ -37,7 +37,9 @@ def check_indices(
                     values = fold(index, env) if index.variables <= env.keys() else np.zeros(0)
                     bad = (values < 0) | (values > last)
                     if bad.any() and not _is_masked(node, bad, outputs):
-                        raise place.error(_cause(values, bad, length), INDEX_REMEDY)
+                        raise place.error(
+                            _cause(values, bad, length), INDEX_REMEDY, first_element(bad)[0]
+                        )
             elif not index.variables:
                 valid = graph.call(_all_within, index, last)
                 later.append((valid, f"{place}: an index is out of range. {INDEX_REMEDY}"))

@@ -110,9 +110,10 @@ def _error(place: Place, data: np.ndarray, flagged: np.ndarray) -> ModelError:
     cause = f"its distribution depends on data in which {element} is"
     if not np.isnan(data[index]):
         remedy = "Correct the data, or the log of 0 or division by 0 that made the value."
-        return place.error(f"{cause} infinite.", remedy)
+        return place.error(f"{cause} infinite.", remedy, index)
     return place.error(
         f"{cause} NaN.",
         "Only observed values can be missing. Leave the row out, or give the predictor a "
         "distribution with numpyro.sample(..., obs=x) and use the value that this returns.",
+        index,
     )

@@ -42,11 +42,12 @@ def check_values(statement: Statement, gaps: Gaps | None, later: Pending) -> Non
     for name, constraint, _ in statement.rules:
         bad = _failures(statement.valid[name], statement, {}, later, f"its {name} is invalid")
         if bad.any():
-            element = first_element(bad)[1].replace("the value", "it")
+            index, element = first_element(bad)
             raise place.error(
                 f"the {name} of {family} must be {_WORDS.get(constraint, constraint)}, "
-                f"but {element} is not.",
+                f"but {element if index else 'it'} is not.",
                 "Correct the prior or the data that it is made from.",
+                index,
             )
     factor = statement.parameters.get("scale_tril")
     if (
@@ -86,7 +87,7 @@ def _check_support(statement: Statement, family: str, gaps: Gaps | None, later: 
     elif family in ("Categorical", "OrderedLogistic"):
         remedy = INDEX_REMEDY
     raise statement.place.error(
-        f"{element} is {value}, but {family} values must be {words}.", remedy
+        f"{element} is {value}, but {family} values must be {words}.", remedy, index
     )
 
 

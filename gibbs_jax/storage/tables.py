@@ -1,22 +1,18 @@
 """pandas and polars objects as plain parts, and back. Neither library is imported without need."""
 
-import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from gibbs_jax.tables.frames import is_a
+
 # The kinds of polars column that a name describes fully. Those of numbers and times go as arrays.
 _POLARS_TYPES = frozenset(
     {"Boolean", "Categorical", "Date", "Enum", "Float32", "Float64", "Null", "String"}
     | {f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
 )
-
-
-def is_a(value: Any, module: str, name: str) -> bool:
-    """`isinstance` without an import: no instance can exist before its module does."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def take_apart(value: Any) -> tuple[str, dict[str, Any]] | None:

@@ -15,6 +15,7 @@ from urllib.parse import quote
 import numpy as np
 
 from gibbs_jax.storage import tables
+from gibbs_jax.tables.frames import Convertible, is_a
 
 
 class Unsupported(TypeError):
@@ -69,7 +70,7 @@ def encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
         return tagged("masked", values=value.data, mask=np.ma.getmaskarray(value))
     if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
         return tagged("objects", shape=list(value.shape), items=value.ravel().tolist())
-    if isinstance(value, np.ndarray | np.generic) or tables.is_a(value, "jax", "Array"):
+    if isinstance(value, np.ndarray | np.generic) or is_a(value, "jax", "Array"):
         return _array(value, f"{place}.npy", arrays)
     if kind in (date, datetime):
         return tagged(kind.__name__, text=value.isoformat())
@@ -123,7 +124,7 @@ def _array(value: Any, member: str, arrays: dict[str, np.ndarray]) -> dict[str, 
         return found | {"was": "scalar"}
     if isinstance(value, DeviceArray) or not isinstance(value, np.ndarray):
         return found | {"was": "jax"}
-    is_column = isinstance(value, ColumnArray) or hasattr(value, "to_numpy")
+    is_column = isinstance(value, ColumnArray | Convertible)
     return found | {"was": "column"} if is_column else found
 
 

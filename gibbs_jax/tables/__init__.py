@@ -1,0 +1,1 @@
+"""Tables: what counts as one, its checked columns, and reading one from a file."""
