@@ -77,16 +77,18 @@ def find_gaps(statement: Statement, recorder: Recorder) -> Gaps | None:
             where = where & mask
     if not where.any():
         return None
-    place, element = statement.place, first_element(where)[1]
+    place, (index, element) = statement.place, first_element(where)
     if not _is_raw(given, recorder.made_nan):
         raise place.error(
             f"{element} is NaN after arithmetic on the data, such as the log of a negative number.",
             "Correct the data. If the value is missing, transform the data before passing them in.",
+            index,
         )
     if statement.kind not in ("real", "integer"):
         raise place.error(
             f"{element} is NaN, and a {statement.family} value cannot be partly missing.",
             "Leave the row out, or mask it with numpyro.handlers.mask.",
+            index,
         )
     dtype = jnp.result_type(int if statement.kind == "integer" else float)
     name = f"{place.name}_missing"
@@ -111,7 +113,9 @@ def whole_when_known(statement: Statement) -> list[tuple[Node, str]]:
 def _check_whole(place: Place, data: np.ndarray) -> None:
     if np.any(broken := ~np.isfinite(data) | (data != np.round(data))):
         index, element = first_element(broken)
-        raise place.error(f"{element} is {data[index]}, but must be whole.", "Correct the value.")
+        raise place.error(
+            f"{element} is {data[index]}, but must be whole.", "Correct the value.", index
+        )
 
 
 def _before_rounding(node: Node) -> Node | None:
