@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gibbs_jax.driver import sample as sample
     from gibbs_jax.driver import use_compilation_cache as use_compilation_cache
     from gibbs_jax.driver.rounding import PrecisionError as PrecisionError
+    from gibbs_jax.engine import Doubt as Doubt
     from gibbs_jax.engine import Sampler as Sampler
     from gibbs_jax.engine import compose as compose
     from gibbs_jax.engine import run as run
@@ -39,6 +40,7 @@ __version__ = "0.1.0"
 _HOME = {
     "Batch": "batch",
     "ConvergenceWarning": "fit",
+    "Doubt": "engine",
     "Fit": "fit",
     "Kernel": "interop.kernel",
     "Labels": "labels",

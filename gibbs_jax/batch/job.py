@@ -19,7 +19,7 @@ from gibbs_jax.driver.session import runner_for
 from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine.compiling import default_platform
 from gibbs_jax.engine.state import is_float, nbytes
-from gibbs_jax.engine.step import counts_faults
+from gibbs_jax.engine.step import counts, doubts
 from gibbs_jax.engine.tracing import MAX_ITERATIONS
 from gibbs_jax.host import available_memory
 from gibbs_jax.labels import Labels
@@ -116,9 +116,8 @@ class Job:
         converged, limit = ~failed, rhat_limit(self._lengths.chains, max(elements, 1))
         for site in judged:
             converged &= has_mixed(statistics[site], self._sites[site].dtype, limit)
-        for name, counts in stats.items():
-            if counts_faults(name):
-                converged &= counts.reshape(self.done, -1).sum(axis=1) == 0
+        for name in self._doubted:
+            converged &= stats[name].reshape(self.done, -1).sum(axis=1) == 0
         draws = complete(self._draws) if self._keeps_draws else {}
         interrupted = self.done < self._members.size
         return Batch(statistics, draws, stats, converged, failed, labels, interrupted)
@@ -127,9 +126,9 @@ class Job:
         template, by_member = self._template, (self._size, self._lengths.chains)
         failed = self._failed[part] = last["_broken"].reshape(by_member).any(axis=1)
         inner = template.state["_chain"]
-        for name, x in step_stats(
-            template.sampler.sweep, inner, last["_chain"], len(last["_broken"])
-        ).items():
+        figures = step_stats(template.sampler.sweep, inner, last["_chain"], len(last["_broken"]))
+        self._doubted = list(doubts(figures))
+        for name, x in counts(figures).items():
             table = np.empty((self._members.size, by_member[1], *x.shape[1:]), x.dtype)
             self._stats.setdefault(name, table)[part] = x.reshape(*by_member, *x.shape[1:])
 

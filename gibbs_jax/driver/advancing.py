@@ -23,6 +23,7 @@ from gibbs_jax.driver.rounding import check_rounding
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.driver.session import runner_for
 from gibbs_jax.driver.starting import resume_chains, start_chains, with_shared_starts
+from gibbs_jax.engine.step import counts, doubts
 from gibbs_jax.engine.tracing import Chain, check_length
 from gibbs_jax.fit import Fit, Seconds
 from gibbs_jax.storage.atomic import PathLike
@@ -77,7 +78,8 @@ def advance(
         check_rounding(fit.sampler, chain, runner)  # A fit that fails must not look finished.
         if checkpoint:
             checkpoint.write(fit)
-        return fit, Findings(moving_sites(chain, runner.moves), run.not_finite | runner.not_finite)
+        not_finite = run.not_finite | runner.not_finite
+        return fit, Findings(moving_sites(chain, runner.moves), not_finite, doubts(run.figures))
 
 
 class _Both(NamedTuple):
@@ -138,11 +140,12 @@ class _Run:
         kept, state = fit.num_samples, chain.sampling.step.code.inputs[1]
         sums = {name: own.sums(kept) for name, own in self._sums.items()}
         fingerprint = replace(origin.recipe.fingerprint, probes=prober(origin.sampler, chain, fit))
+        self.figures = step_stats(origin.sampler.sweep, state, fit.last_state, fit.num_chains)
         return replace(
             fit,
             draws={name: values[:, :kept] for name, values in self._draws.items()},
             running=Running(sums, kept, fit.superchains, fit.labels) if sums else None,
-            stats=step_stats(origin.sampler.sweep, state, fit.last_state, fit.num_chains),
+            stats=counts(self.figures),
             interrupted=kept < fit.num_requested,
             recipe=replace(origin.recipe, fingerprint=fingerprint),
         )

@@ -8,7 +8,7 @@ import numpy as np
 from gibbs_jax.diagnostics.convergence import convergence_problems
 from gibbs_jax.diagnostics.nested import nested_problems
 from gibbs_jax.engine.state import is_float
-from gibbs_jax.engine.step import counts_faults
+from gibbs_jax.engine.step import Doubt
 from gibbs_jax.fit import ConvergenceWarning, Fit
 
 _MAX_LINES = 8
@@ -19,6 +19,7 @@ class Findings(NamedTuple):
 
     moving: list[str]
     not_finite: set[str]
+    doubts: dict[str, Doubt]
 
 
 def is_finite(draws: np.ndarray) -> bool:
@@ -34,9 +35,9 @@ def warn_about(fit: Fit, findings: Findings, stacklevel: int) -> None:
         warnings.warn(message, stacklevel=stacklevel + 1)
     not_finite = sorted(findings.not_finite & fit.draws.keys())
     problems = [_not_finite(name, fit.draws[name]) for name in not_finite]
-    for name, counts in fit.stats.items():
-        if counts_faults(name) and counts.sum() > 0:
-            problems.append(f"{name}: {counts.sum():,.0f}. The draws may be biased.")
+    for name, doubt in findings.doubts.items():
+        if (count := doubt.count.sum()) > 0:
+            problems.append(doubt.message or f"{name}: {count:,.0f}. The draws may be biased.")
     exempt = {*not_finite, *fit.labels.hidden}
     unmixed = _unmixed(fit, [name for name in findings.moving if name not in exempt])
     problems = [problem for problem in problems if problem] + unmixed

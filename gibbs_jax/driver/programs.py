@@ -82,9 +82,7 @@ def moving_sites(chain: Chain, moves: Sequence[bool]) -> list[str]:
     return [name for name, node in code.outputs.items() if node.variables & moving]
 
 
-def step_stats(
-    sweep: Step, state: State, last_state: State, num_chains: int
-) -> dict[str, np.ndarray]:
+def step_stats(sweep: Step, state: State, last_state: State, num_chains: int) -> dict[str, Any]:
     """What the steps report about each chain, worked out in NumPy to spare a compilation."""
     if getattr(sweep, "report", None) is None:
         return {}
@@ -95,4 +93,4 @@ def step_stats(
     inputs = jax.tree.map(graph.variable, last_state)
     figures = graph.trace(jax.vmap(one_chain, axis_size=num_chains), inputs)
     env = dict(zip(jax.tree.leaves(inputs), jax.tree.leaves(last_state), strict=True))
-    return {name: np.array(value) for name, value in fold(figures, env).items()}
+    return jax.tree.map(np.array, fold(figures, env))

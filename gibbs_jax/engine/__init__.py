@@ -2,7 +2,7 @@
 
 from gibbs_jax.engine.chains import run
 from gibbs_jax.engine.sampler import Sampler
-from gibbs_jax.engine.step import Key, State, Step
+from gibbs_jax.engine.step import Doubt, Key, State, Step
 from gibbs_jax.engine.sweep import Sweep, compose
 
-__all__ = ["Key", "Sampler", "State", "Step", "Sweep", "compose", "run"]
+__all__ = ["Doubt", "Key", "Sampler", "State", "Step", "Sweep", "compose", "run"]

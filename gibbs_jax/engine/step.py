@@ -3,10 +3,11 @@
 - `prepare(state)` adds the step's missing bookkeeping entries and refreshes what it caches.
 - `warmup` is the same update, but it also tunes.
 - `looped` is the same update, for a prepared state that nothing else has touched since.
-- `report(state)` gives named figures, such as an acceptance rate.
+- `report(state)` gives named figures, such as an acceptance rate. A figure may be a `Doubt`.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -17,6 +18,18 @@ from gibbs_jax.partials import innermost
 Key = jax.Array
 State = Any
 Step = Callable[[Key, State], State]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Doubt:
+    """A figure of `report` that puts the draws in doubt wherever `count` is above zero.
+
+    The `ConvergenceWarning` then shows `message`: whole sentences, which name the sites.
+    """
+
+    count: Any
+    message: str = field(metadata={"static": True})
 
 
 def prepare(step: Step, state: State) -> State:
@@ -42,15 +55,24 @@ def looped(step: Step) -> Step:
     return step if form is None else form
 
 
-def report(step: Step, state: State) -> dict[str, jax.Array]:
+def report(step: Step, state: State) -> dict[str, Any]:
     """The figures that `step` keeps about itself in `state`."""
     hook = getattr(step, "report", None)
     return {} if hook is None else dict(hook(state))
 
 
-def counts_faults(figure: str) -> bool:
-    """Whether a figure of `report` puts the draws in doubt when it is above zero."""
-    return figure.endswith(("divergences", "failures"))
+def counts(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """The figures of `report` as plain arrays."""
+    return {name: x.count if isinstance(x, Doubt) else x for name, x in figures.items()}
+
+
+def doubts(figures: Mapping[str, Any]) -> dict[str, Doubt]:
+    """The doubts among the figures of `report`. Divergences and failures need no message."""
+    return {
+        name: x if isinstance(x, Doubt) else Doubt(x, "")
+        for name, x in figures.items()
+        if isinstance(x, Doubt) or name.endswith(("divergences", "failures"))
+    }
 
 
 def is_bookkeeping(name: object) -> bool:

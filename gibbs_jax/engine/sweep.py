@@ -1,7 +1,7 @@
 """Steps composed into a sweep."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax import lax
@@ -46,7 +46,7 @@ class Sweep:
             state = prepare(preparer(self._form(position), step), state)
         return state
 
-    def report(self, state: State) -> dict[str, jax.Array]:
+    def report(self, state: State) -> dict[str, Any]:
         return {name: value for step in self.steps for name, value in report(step, state).items()}
 
     @property

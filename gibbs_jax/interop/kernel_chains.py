@@ -21,7 +21,7 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key
-from gibbs_jax.engine.step import State, counts_faults, looped, prepare, report
+from gibbs_jax.engine.step import State, doubts, looped, prepare, report
 from gibbs_jax.interop.init_params import check_names, check_possible, constrained
 from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent
 from gibbs_jax.reading.validation import trial_point
@@ -131,9 +131,8 @@ class Chains:
         return Latent({name: values.pop(name) for name in self.sampler.latent_sites}, values)
 
     def _diverged(self, old: State, new: State) -> jax.Array:
-        before, after = report(self.sweep, old), report(self.sweep, new)
-        faults = [name for name in after if counts_faults(name)]
-        return jnp.array([jnp.any(after[name] > before[name]) for name in faults]).any()
+        before, after = doubts(report(self.sweep, old)), doubts(report(self.sweep, new))
+        return jnp.array([jnp.any(after[k].count > before[k].count) for k in after]).any()
 
     def _check_fits(self, state: KernelState, chains: tuple[int, ...]) -> None:
         if not isinstance(state.z, Latent):

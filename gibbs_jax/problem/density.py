@@ -1,0 +1,42 @@
+"""A model's log density at one point, statement by statement, in NumPy."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
+from gibbs_jax.problem.model import Site, Term
+
+
+class Density(NamedTuple):
+    """A statement's part of the log density, which is known only up to a constant.
+
+    Attributes:
+        finite: The sum of its finite elements.
+        size: The sum of their absolute values, which scales the rounding error.
+        broken: The number of elements that are infinite or NaN.
+    """
+
+    finite: float = 0.0
+    size: float = 0.0
+    broken: int = 0
+
+
+def environment(sites: Iterable[Site], point: Mapping[str, Any]) -> dict[Node, Any]:
+    """The sites' variables, with their values in `point`."""
+    return {x.variable: np.asarray(point[x.name], x.variable.dtype).reshape(x.shape) for x in sites}
+
+
+def densities(terms: Iterable[Term], env: Mapping[Node, Any]) -> dict[str, Density]:
+    """By the name of each statement among `terms`. The sums are in float64, whatever the types."""
+    terms, found = list(terms), dict[str, Density]()
+    logs = fold([term.log for term in terms], env, keep_wide=True)
+    for term, log in zip(terms, logs, strict=True):
+        finite = np.asarray(log, float)[np.isfinite(log)]
+        total, size, broken = found.get(term.place.name, Density())
+        found[term.place.name] = Density(
+            total + finite.sum(), size + np.abs(finite).sum(), broken + np.size(log) - finite.size
+        )
+    return found
