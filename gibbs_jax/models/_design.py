@@ -4,37 +4,25 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import formulaic
 import numpy as np
 import pandas as pd
-from formulaic.errors import FormulaicError
+from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser.types import Term
-from formulaic.transforms import C
-from formulaic.transforms.contrasts import TreatmentContrasts
 
+from gibbs_jax.models._calls import CONTEXT, FUNCTIONS, LEVEL_NAMES, code
 from gibbs_jax.models._coefficients import ROUNDING
-from gibbs_jax.models._formula import Formula
+from gibbs_jax.models._formula import Formula, rewritten
 from gibbs_jax.models._ready import listed
 from gibbs_jax.models._table import Table, as_text
 
 MAX_LEVELS = 500
 MAX_CELLS = 200_000_000
 PROBE_ROWS = 256
-FUNCTIONS = {
-    "abs": np.abs,
-    "cos": np.cos,
-    "factor": C,
-    "ifelse": lambda test, yes, no: pd.Series(np.where(test, yes, no)),  # It may be text.
-    "log": lambda x, base=np.e: np.log(x) / np.log(base),
-    "log1p": np.log1p,
-    "offset": lambda x: x,
-    "relevel": lambda x, ref: C(x, TreatmentContrasts(base=ref)),
-    "sin": np.sin,
-    "sqrt": np.sqrt,
-}
 
 
 class Encoder:
@@ -58,11 +46,21 @@ class Encoder:
             if table.is_text(name) or name in self._declared:
                 self.levels[name] = table.categories(name).cat.categories
         self._check_size(len(table))
+        self._truths = {name for name in formula.columns(terms) if table.is_boolean(name)}
+        self._calls: dict[str, str] = {}  # As they are evaluated, and as they are written.
+        are_predictors = not {formula.response, *formula.trials} & {*terms}
+
+        def evaluated(call: str) -> str:
+            self._calls[source := code(call, are_predictors)] = call
+            return source
+
+        self._evaluable = rewritten(terms, evaluated, {*map(formula.alias, self._truths)})
 
     def __call__(self, table: Table) -> np.ndarray:
         """A new matrix, with each column contiguous."""
         plain = [self.formula.plain(term) for term in self.terms if term.degree]
-        if not self.levels and all(plain):  # formulaic would take seconds for thousands of these.
+        has_factors = self.levels or (self._truths and not self.has_intercept)
+        if not has_factors and all(plain):  # formulaic would take seconds for thousands of these.
             self.names = [name for name in plain if name]
             made = [table.numbers(name) for name in self.names]
         else:
@@ -97,24 +95,35 @@ class Encoder:
         return [column[len(probe) :] for column in made]
 
     def _matrix(self, frame: pd.DataFrame) -> list[np.ndarray]:
-        spec = self._spec or formulaic.ModelSpec(formula=list(self.terms), na_action="ignore")
+        spec = self._spec or formulaic.ModelSpec(formula=self._evaluable, na_action="ignore")
         try:
-            with np.errstate(all="ignore"):
-                matrix = spec.get_model_matrix(frame, context=FUNCTIONS)
+            with (
+                np.errstate(all="ignore"),
+                warnings.catch_warnings(action="error", category=DataMismatchWarning),
+            ):
+                matrix = spec.get_model_matrix(frame, context=CONTEXT)
         except FormulaicError as error:
-            raise ValueError(self.formula.restored(error) + self._hint(str(error))) from None
+            raise ValueError(self._as_written(str(error)) + self._hint(error)) from None
+        except DataMismatchWarning:
+            raise ValueError(
+                "A factor that the formula computes has a value outside its levels. Leave out the "
+                "rows that have it, or make the factor a column of the data."
+            ) from None
         self._spec = matrix.model_spec
         kept = [name for name in matrix.columns if name != "Intercept"]
-        self.names = [self.formula.restored(re.sub(r"\[T\.", "[", name)) for name in kept]
+        self.names = [self._as_written(name) for name in kept]
         return [matrix[name].to_numpy(float, na_value=np.nan) for name in kept]
 
-    def _hint(self, error: str) -> str:
-        if "NameError" in error:
+    def _as_written(self, text: str) -> str:
+        for made, written in (self._calls | LEVEL_NAMES | {"[T.": "["}).items():
+            text = text.replace(made, written)
+        return self.formula.restored(text)
+
+    def _hint(self, error: FormulaicError) -> str:
+        if isinstance(error.__cause__, NameError):
             names = ", ".join(sorted([*FUNCTIONS, "bs", "center", "cr", "exp", "poly", "scale"]))
             return f" The functions include {names}, and NumPy's, such as np.tanh."
-        if re.search("[<>=].*[&|]", error):
-            return " Put each comparison in parentheses, as in I((x > 0) & (x < 5))."
-        text = [name for name in self.levels if self.formula.alias(name) in error]
+        text = [name for name in self.levels if self.formula.alias(name) in str(error)]
         return f" Column {text[0]!r} holds text, not numbers." if text else ""
 
     def references(self) -> list[str]:
@@ -130,6 +139,10 @@ class Encoder:
         return [f"Reference levels: {', '.join(found)}."] if found else []
 
     def _column(self, table: Table, name: str) -> pd.Series | np.ndarray:
+        if name in self._truths:
+            values = table.numbers(name)
+            table.refuse((values != 0) & (values != 1), name, values, "It must be True or False.")
+            return values == 1
         if name not in self.levels:
             return table.numbers(name)
         levels, column = self.levels[name], table.categories(name)
@@ -149,7 +162,7 @@ class Encoder:
         return not all(use.startswith(("C(", "factor(", "relevel(")) for use in self._uses(name))
 
     def _compared(self, name: str) -> bool:
-        return all(re.search("[=!]=", use) for use in self._uses(name))
+        return all(re.search("[=!]=| in ", use) for use in self._uses(name))
 
     def _check_size(self, rows: int) -> None:
         sizes = {name: len(x) for name, x in self.levels.items() if not self._compared(name)}

@@ -224,6 +224,8 @@ class Binomial(Poisson):
                 f"{listed(levels)}. Recode it, or write I({name} == {levels[-1]!r}) on the left."
             )
         one = _affirmative(levels) if self.success is None else as_text(self.success)
+        if table.is_boolean(name):
+            one = {"0": "False", "1": "True"}.get(one, one.title())
         if one not in levels:
             raise ValueError(f"success is {one!r}, but {name!r} has the levels {listed(levels)}.")
         zero = levels[1 - levels.index(one)]

@@ -8,30 +8,50 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import mul
 from typing import Any, Literal, NamedTuple
 
 import formulaic
 from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
-from formulaic.parser.types import Term
+from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver
+from formulaic.parser.types import Factor, Operator, OrderedSet, Term
 
+from gibbs_jax.models._calls import elementwise
 from gibbs_jax.models.catalogue import READY
 
 Role = Literal["number", "category", "either"]
 
 COLUMN_OPTIONS = ("trials", "lower", "upper")
-_WORD = re.compile(
-    r"""`(?P<quoted>[^`]+)`|"[^"]*"|'[^']*'|(?<![\w.])(?P<name>[^\W\d][\w.]*)(?P<call>\s*\(|\s*=(?!=))?"""
+_STRING = r""""[^"]*"|'[^']*'"""
+_TOKEN = re.compile(
+    rf"`(?P<quoted>[^`]+)`|{_STRING}|%in%|&&?|\|\|?|!(?!=)|[(){{}}^]"
+    r"|(?<![\w.])(?P<name>[^\W\d][\w.]*)(?P<call>\s*\(|\s*=(?!=))?"
 )
+_IN_CALLS = {"&": " and ", "|": " or ", "!": " not ", "%": " in "}  # by their first character
 _ALIAS = re.compile(r"_column(\d+)_")
 _CATEGORIES = re.compile(r"\b(?:C|factor|relevel)\((_column\d+_)[,)]")
 _BOUND = re.compile(r"\s*cbind\(([^,]+),(.+)\)\s*")
 _UNNAMED = re.compile(r"(Unnamed: \d+)?")  # What a reader calls the column of R's row names.
 _FROM_R = {"TRUE": "True", "FALSE": "False", "as.factor": "factor"}
 _GROUP = re.compile(r"_group(\d+)_")
-_PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
+
+
+class _Operators(DefaultOperatorResolver):
+    """formulaic takes `a %in% b` for `b / a`. In R it joins all of b to each term of a."""
+
+    @property
+    def operators(self) -> list[Operator]:
+        def nested(terms: Iterable[Term], within: Iterable[Term]) -> OrderedSet[Term]:
+            return OrderedSet(reduce(mul, within, term) for term in terms)
+
+        own = Operator("in", arity=2, precedence=250, associativity="left", to_terms=nested)
+        return [own if each.symbol == "in" else each for each in super().operators]
+
+
+_PARSER = DefaultFormulaParser(_Operators(), feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
 
 
 class GroupTerm(NamedTuple):
@@ -90,9 +110,18 @@ def parse(text: str, header: Sequence[str], reserved: Iterable[str] = ()) -> For
             "It comes first, and the data second."
         )
     numbers = {name: number for number, name in enumerate(dict.fromkeys(header))}
+    in_call = [False]  # For each bracket that is open.
 
-    def aliased(match: re.Match[str]) -> str:
-        name = match["quoted"] or match["name"]
+    def translated(match: re.Match[str]) -> str:
+        token, name = match[0], match["quoted"] or match["name"]
+        if token[-1] in "({":
+            in_call.append(in_call[-1] or token != "(")
+        elif token in ")}" and len(in_call) > 1:
+            in_call.pop()
+        elif token == "^":  # Inside a call, Python would read it as an exclusive or.
+            return "**"
+        elif in_call[-1] and token[0] in _IN_CALLS:
+            return _IN_CALLS[token[0]]
         if name in _FROM_R and name not in numbers:
             return _FROM_R[name] + (match["call"] or "")
         python = name and (keyword.iskeyword(name) or name.startswith(("np.", "contr.")))
@@ -100,8 +129,7 @@ def parse(text: str, header: Sequence[str], reserved: Iterable[str] = ()) -> For
             return match[0]
         return f"_column{numbers.setdefault(name, len(numbers))}_"
 
-    # Inside a call, Python would read R's power as an exclusive or.
-    left, tilde, right = _WORD.sub(aliased, text).replace("^", "**").partition("~")
+    left, tilde, right = _TOKEN.sub(translated, text).partition("~")
     formula = Formula(list(numbers), Term([]), [], [], [])
     try:
         if not (tilde and left.strip() and right.strip()):
@@ -155,24 +183,36 @@ def _fill(formula: Formula, left: str, right: str, free: set[str]) -> None:
 
 def _terms(text: str, dot: Sequence[str] = ()) -> list[Term]:
     context = {"__formulaic_variables_available__": dot}
-    return list(formulaic.Formula(text, _parser=_PARSER, _context=context))
+    return rewritten(formulaic.Formula(text, _parser=_PARSER, _context=context), elementwise)
+
+
+def rewritten(
+    terms: Iterable[Term], change: Callable[[str], str], columns: Container[str] = ()
+) -> list[Term]:
+    """The terms with a change to each of their calls, and to these of their plain columns."""
+
+    def changed(factor: Factor) -> Factor:
+        if factor.eval_method is Factor.EvalMethod.PYTHON or factor.expr in columns:
+            return Factor(change(factor.expr), eval_method="python")
+        return factor
+
+    return [Term(map(changed, term.factors)) for term in terms]
 
 
 def _without_groups(text: str) -> tuple[str, list[str]]:
     """The text with a placeholder for each `(a | b)`, and what was inside each."""
     kept, depth, start, end = "", 0, 0, 0
     bars: list[str] = []
-    for position, character in enumerate(text):
+    bare = re.sub(_STRING, lambda match: " " * len(match[0]), text)
+    for position, character in enumerate(bare):
         depth += (character == "(") - (character == ")")
         if character == "(" and depth == 1:
             start = position
         elif character == "|" and depth == 0:
             raise ValueError("Put a group term in parentheses, as in (1 | group).")
-        elif character == ")" and depth == 0:
-            is_call = re.search(r"\w$", text[:start])  # There a bar means "or".
-            if "|" in text[start:position] and not is_call:
-                kept, end = f"{kept}{text[end:start]} _group{len(bars)}_ ", position + 1
-                bars.append(text[start + 1 : position])
+        elif character == ")" and depth == 0 and "|" in bare[start:position]:
+            kept, end = f"{kept}{text[end:start]} _group{len(bars)}_ ", position + 1
+            bars.append(text[start + 1 : position])
     if depth:
         raise ValueError("Its parentheses do not match.")
     return kept + text[end:], bars

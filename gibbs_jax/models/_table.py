@@ -112,6 +112,9 @@ class Table:
     def is_text(self, name: str) -> bool:
         return isinstance(self.columns[name].dtype, pd.CategoricalDtype)
 
+    def is_boolean(self, name: str) -> bool:
+        return self.columns[name].dtype.kind == "b"
+
     def numbers(self, name: str, finite: bool = True) -> np.ndarray:
         """A column as floats, with NaN where it is missing."""
         column = self.columns[name]

@@ -160,7 +160,7 @@ def test_a_text_response_says_which_level_is_one(frame):
         ("y ~ x +", None, "cannot be read"),
         ("y + z ~ x", None, "one column"),
         ("cbind(y, z) ~ x", None, "is for logistic and probit"),
-        ("y ~ I(x > 40 & x < 60)", None, "each comparison in parentheses"),
+        ("y ~ I(40 < x < 60)", None, "each comparison in parentheses"),
         ("y ~ ns(f, 3)", None, "The functions include"),
         ("x", None, "needs a response"),
         ("y ~ 0", None, "nothing to estimate"),
