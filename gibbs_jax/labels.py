@@ -1,9 +1,11 @@
 """What a model says about its sites, for people: names of axes and elements, and its priors."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ def natural_order(level: Any) -> tuple[list[str], str]:
     """A sort key that puts g2 before g10, whatever the letter case."""
     parts = re.split(r"(\d+)", str(level).casefold())
     return [part.zfill(30) if part.isdecimal() else part for part in parts], str(level)
+
+
+def listed(names: Iterable[Any]) -> str:
+    names = [repr(name) for name in names]
+    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more
 
 
 def labels_of(model: Callable[..., Any] | None, data: Mapping[str, Any]) -> Labels:

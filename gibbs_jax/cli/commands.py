@@ -10,8 +10,7 @@ import numpy as np
 import gibbs_jax as gj
 from gibbs_jax.cli.inputs import given_arguments, load_model, load_problem, model_words
 from gibbs_jax.cli.messages import tell
-from gibbs_jax.cli.outputs import deliver
-from gibbs_jax.cli.paths import check_paths
+from gibbs_jax.cli.outputs import check_paths, deliver
 from gibbs_jax.labels import labels_of
 from gibbs_jax.models import READY
 

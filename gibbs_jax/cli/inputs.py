@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gibbs_jax import models
-from gibbs_jax.cli.columns import Role, folded
-from gibbs_jax.cli.documents import from_json
 from gibbs_jax.cli.messages import tell
 from gibbs_jax.cli.options import ENCODING, MODEL_OPTIONS, flag, model_file
-from gibbs_jax.cli.reading import Contents, read_data
+from gibbs_jax.tables.cells import Role, folded
+from gibbs_jax.tables.files import Contents, from_json, read_data
 
 Model = Callable[..., Any]
 

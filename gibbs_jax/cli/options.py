@@ -10,6 +10,7 @@ from typing import Any
 
 from gibbs_jax import __version__
 from gibbs_jax.models import READY
+from gibbs_jax.tables import parse_json
 
 ENCODING = "utf-8-sig"
 EXIT_STATUS = "Exit status: 0 done, 1 cross-check failed, 2 error, 3 cross-check inconclusive."
@@ -38,11 +39,13 @@ def _pair(text: str) -> tuple[str, str]:
 def _assignment(text: str) -> tuple[str, Any]:
     name, value = _pair(text)
     try:
-        return name, json.loads(value)
-    except ValueError:
+        return name, parse_json(value)
+    except json.JSONDecodeError:
         raise ArgumentTypeError(
             f'{value!r} is no JSON value, such as 0.5, [1, 2], "text" or null'
         ) from None
+    except ValueError as error:
+        raise ArgumentTypeError(f"in {name}, {error}") from None
 
 
 def _model(text: str) -> str:

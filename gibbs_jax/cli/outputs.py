@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gibbs_jax as gj
+from gibbs_jax.cli.inputs import data_file
 from gibbs_jax.cli.messages import BAD_INPUT, INTERRUPTED, explained, reworded, tell
+from gibbs_jax.cli.options import model_file
 from gibbs_jax.diagnostics import plot_path
 from gibbs_jax.diagnostics.plots import KINDS
 from gibbs_jax.diagnostics.summary import ALL_ROWS
-from gibbs_jax.storage.atomic import replacing
+from gibbs_jax.storage.atomic import check_writable, replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 EXIT_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}
 DOTS_PER_INCH = 110
 CROSS_CHECK_SEED = 2**32  # Beyond every --seed, so that NUTS shares no noise with the fit.
+
+PLOTS = (*KINDS, "path", "predictive", "cross_check")
+FITS = {"--save", "--checkpoint", "FIT"}
 
 
 def deliver(fit: "gj.Fit", options: Namespace, saves: Sequence[Path | None]) -> int:
@@ -133,3 +138,38 @@ def _rescue(fit: "gj.Fit") -> None:
             fit.save(path)
             return tell(f"No draw is lost: the fit is in {path}, for gibbs-jax summary.")
     tell("gibbs-jax: no folder had room for the fit. The same command repeats its draws.")
+
+
+def check_paths(options: Namespace, chains: int) -> None:
+    inputs = {
+        "the data file": options.data and data_file(options),
+        "the model's file": options.model and model_file(options.model),
+        "FIT": options.fit,
+    }
+    taken = {_identity(path): name for name, path in inputs.items() if path}
+    outputs = _outputs(options, chains)
+    for option, path in outputs:
+        other = taken.setdefault(_identity(path), option)
+        if other != option and not {option, other} <= FITS:
+            raise ValueError(f"{option} would write {path}, which is {other}. Name another file.")
+    if options.plots:
+        options.plots.mkdir(parents=True, exist_ok=True)
+    for _, path in outputs:
+        check_writable(path)
+
+
+def _outputs(options: Namespace, chains: int) -> list[tuple[str, Path]]:
+    named = {"--save": options.save, "--checkpoint": options.checkpoint, "--csv": options.csv}
+    outputs = [(option, path) for option, path in named.items() if path]
+    if options.coda:
+        from gibbs_jax.interop.tables import coda_paths
+
+        outputs += [("--coda", path) for path in coda_paths(options.coda, chains)]
+    if options.plots:
+        outputs += [("--plots", options.plots / f"{name}.png") for name in PLOTS]
+    return outputs
+
+
+def _identity(path: Path) -> object:
+    """The same for two names of one file: links, or spellings on a disk that ignores case."""
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()

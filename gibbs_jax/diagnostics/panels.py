@@ -1,4 +1,4 @@
-"""Single panels of the plots. What is drawn stays bounded however many draws there are."""
+"""Figures and single panels. What is drawn stays bounded however many draws there are."""
 
 from typing import TYPE_CHECKING
 
@@ -9,12 +9,36 @@ from gibbs_jax.diagnostics.mixing import autocovariance
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 
 MAX_CHAINS = 8
 MAX_POINTS = 2000
 MAX_LEVELS = 60
 GRID_POINTS = 256
 RANK_BINS = 20
+
+
+def grid_of(
+    rows: int, columns: int, width: float, height: float, **options: object
+) -> tuple["Figure", np.ndarray]:
+    """A figure and its panels, each of about this size in inches."""
+    from gibbs_jax.diagnostics.figure import NotebookFigure
+
+    figure = NotebookFigure((columns * width, rows * height + 0.3), layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, gridspec_kw=options)
+    for axes in grid.flat:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, grid
+
+
+def wrapped(count: int, width: float = 3.8, height: float = 2.6) -> tuple["Figure", np.ndarray]:
+    """A figure and `count` panels, three to a row."""
+    columns = min(count, 3)
+    figure, grid = grid_of(-(-count // columns), columns, width, height)
+    for axes in grid.flat[count:]:
+        axes.remove()
+    return figure, grid.flat[:count]
 
 
 def trace(axes: "Axes", chains: np.ndarray) -> None:

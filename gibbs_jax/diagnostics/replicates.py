@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gibbs_jax.diagnostics.layout import wrapped
-from gibbs_jax.diagnostics.panels import GRID_POINTS, bulk, smoothed
+from gibbs_jax.diagnostics.panels import GRID_POINTS, bulk, smoothed, wrapped
 from gibbs_jax.diagnostics.tables import shortened
 
 if TYPE_CHECKING:

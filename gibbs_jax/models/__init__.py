@@ -1,16 +1,17 @@
-"""Ready models. Each is a plain NumPyro model, and none has a sampler of its own."""
+"""Ready models. Each is a plain NumPyro model, and none has a sampler of its own.
 
+This module imports no library, so that `--help` can list them.
+"""
+
+from collections.abc import Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from gibbs_jax.models.catalogue import READY, example_path
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from gibbs_jax.models._change_point import change_point as change_point
     from gibbs_jax.models._components import hmm as hmm
     from gibbs_jax.models._components import mixture as mixture
     from gibbs_jax.models._formula import columns as columns
-    from gibbs_jax.models._local_level import local_level as local_level
     from gibbs_jax.models._normal import normal as normal
     from gibbs_jax.models._normal import variance_prior as variance_prior
     from gibbs_jax.models._ready import ReadyModel as ReadyModel
@@ -22,17 +23,20 @@ if TYPE_CHECKING:
     from gibbs_jax.models._regression import probit as probit
     from gibbs_jax.models._regression import robust as robust
     from gibbs_jax.models._regression import spike_slab as spike_slab
+    from gibbs_jax.models._series import change_point as change_point
+    from gibbs_jax.models._series import local_level as local_level
+
 
 # Names load on first use: the catalogue needs no JAX, and only regressions need formulas.
 _HOME = {
     "ReadyModel": "_ready",
     "censored": "_regression",
-    "change_point": "_change_point",
+    "change_point": "_series",
     "columns": "_formula",
     "hmm": "_components",
     "horseshoe": "_regression",
     "linear": "_regression",
-    "local_level": "_local_level",
+    "local_level": "_series",
     "logistic": "_regression",
     "mixture": "_components",
     "normal": "_normal",
@@ -44,6 +48,65 @@ _HOME = {
 }
 
 __all__ = ["READY", "example_path", *_HOME]
+
+
+class Ready(NamedTuple):
+    """One ready model, whose function in `gj.models` has the same name.
+
+    Attributes:
+        kind: How the function is called. A "plain" one is itself a NumPyro model. The others
+            return one, from `(formula, data, ...)` or, for a "series", from `(y, data, ...)`.
+        description: One line for a list of models.
+        example: The arguments that go with the example data.
+    """
+
+    kind: Literal["plain", "formula", "series"]
+    description: str
+    example: Mapping[str, Any]
+
+
+_CANDIDATES = {"formula": "y ~ ."}
+
+READY = {
+    "normal": Ready(
+        "plain",
+        "Mean and variance of normal observations",
+        {"mu_0": 0.0, "sig2_0": 1.0, "nu_0": 1.0, "beta_0": 1.0},
+    ),
+    "linear": Ready("formula", "Linear regression", {"formula": "score ~ hours + (1 | school)"}),
+    "robust": Ready("formula", "Regression with Student-t errors", {"formula": "price ~ area"}),
+    "probit": Ready(
+        "formula", "Probit regression of a binary response", {"formula": "passed ~ hours + course"}
+    ),
+    "logistic": Ready(
+        "formula",
+        "Logistic regression of a binary response or of counts out of trials",
+        {"formula": "germinated ~ water + soil", "trials": "seeds"},
+    ),
+    "poisson": Ready(
+        "formula",
+        "Poisson regression of counts",
+        {"formula": "claims ~ age + offset(log(years))"},
+    ),
+    "censored": Ready(
+        "formula",
+        "Linear regression of a response censored at limits (tobit)",
+        {"formula": "spending ~ income", "lower": 0.0},
+    ),
+    "horseshoe": Ready("formula", "Linear regression with horseshoe shrinkage", _CANDIDATES),
+    "spike_slab": Ready("formula", "Linear regression with spike-and-slab selection", _CANDIDATES),
+    "mixture": Ready("series", "Mixture of normal components", {"y": "length", "components": 2}),
+    "hmm": Ready("series", "Hidden Markov model with normal states", {"y": "flow", "states": 2}),
+    "change_point": Ready("series", "One change in the mean of a series", {"y": "output"}),
+    "local_level": Ready("series", "A random walk observed with noise", {"y": "reading"}),
+}
+
+
+def example_path(name: str) -> Path:
+    """The CSV file of simulated data that ships with a ready model."""
+    if name not in READY:
+        raise ValueError(f"Example data come only with the ready models: {', '.join(READY)}.")
+    return Path(__file__).parent / "examples" / f"{name}.csv"
 
 
 def __getattr__(name: str) -> Any:

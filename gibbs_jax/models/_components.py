@@ -17,8 +17,16 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.contrib.control_flow import scan
 
-from gibbs_jax.models._priors import WIDTH, Given, Parameter, Priors
-from gibbs_jax.models._ready import Names, ReadyModel, report, whole_number
+from gibbs_jax.models._ready import (
+    WIDTH,
+    Given,
+    Names,
+    Parameter,
+    Priors,
+    ReadyModel,
+    report,
+    whole_number,
+)
 from gibbs_jax.models._series import Series, stored
 
 MAX_COMPONENTS = 20

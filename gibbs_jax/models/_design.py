@@ -14,11 +14,11 @@ import pandas as pd
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser.types import Term
 
+from gibbs_jax.labels import listed
 from gibbs_jax.models._calls import CONTEXT, FUNCTIONS, LEVEL_NAMES, code
-from gibbs_jax.models._coefficients import ROUNDING
 from gibbs_jax.models._formula import Formula, rewritten
-from gibbs_jax.models._ready import listed
-from gibbs_jax.models._table import Table, as_text
+from gibbs_jax.models._ready import ROUNDING
+from gibbs_jax.tables.table import Table, as_text
 
 MAX_LEVELS = 500
 MAX_CELLS = 200_000_000

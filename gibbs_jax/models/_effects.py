@@ -12,12 +12,11 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from gibbs_jax.models._coefficients import ROUNDING, SITES, Scale
+from gibbs_jax.models._coefficients import SITES, Scale
 from gibbs_jax.models._design import Encoder, Grouping
 from gibbs_jax.models._formula import Formula, GroupTerm
-from gibbs_jax.models._priors import Parameter, Priors
-from gibbs_jax.models._ready import Names, report
-from gibbs_jax.models._table import Table
+from gibbs_jax.models._ready import ROUNDING, Names, Parameter, Priors, report
+from gibbs_jax.tables.table import Table
 
 INTERCEPT = "intercept"
 MAX_COLUMNS = 8

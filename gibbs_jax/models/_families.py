@@ -16,11 +16,11 @@ from jax.scipy.special import ndtr
 from numpyro.distributions import Distribution, constraints
 from scipy import special
 
-from gibbs_jax.models._coefficients import ROUNDING, Scale
-from gibbs_jax.models._priors import Parameter, Priors
-from gibbs_jax.models._ready import Names, listed, report
-from gibbs_jax.models._table import Table, as_text
+from gibbs_jax.labels import listed
+from gibbs_jax.models._coefficients import Scale
+from gibbs_jax.models._ready import ROUNDING, Names, Parameter, Priors, report
 from gibbs_jax.steps.links import log_ndtr
+from gibbs_jax.tables.table import Table, as_text
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -179,7 +179,7 @@ class Poisson(Family):
     def checked(
         self, y: np.ndarray, name: str, table: Table, arrays: Arrays, names: Names
     ) -> np.ndarray:
-        y = counts(y, name, table)
+        y = table.counts(y, name)
         if not y.any():
             raise ValueError(
                 f"The response {name!r} is 0 in every row, so there is nothing to fit."
@@ -211,7 +211,7 @@ class Binomial(Poisson):
         found = super().per_row(table)
         label = self.options.get("trials")
         label = label if isinstance(label, str) else "trials"
-        return {name: counts(x, label, table) for name, x in found.items()}
+        return {name: table.counts(x, label) for name, x in found.items()}
 
     def column(self, table: Table, name: str, names: Names) -> np.ndarray:
         if self.options or not (table.is_text(name) or self.success is not None):
@@ -264,10 +264,3 @@ class Binomial(Poisson):
 def _affirmative(levels: list[str]) -> str:
     """The second level, as in R, unless the first plainly says yes."""
     return levels[0] if levels[0].lower() in ("1", "true", "yes") else levels[1]
-
-
-def counts(values: np.ndarray, name: str, table: Table) -> np.ndarray:
-    bad = (values < 0) | (values != np.round(values)) | (values > 2**53)
-    problem = "A count must be a whole number, 0 or more."
-    table.refuse(bad, name, values, problem)
-    return values.astype(np.int64)

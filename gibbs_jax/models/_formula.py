@@ -19,11 +19,12 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver
 from formulaic.parser.types import Factor, Operator, OrderedSet, Term
 
+from gibbs_jax.models import READY
 from gibbs_jax.models._calls import elementwise
-from gibbs_jax.models.catalogue import READY
 
 Role = Literal["number", "category", "either"]
 
+MAX_PRODUCTS = 200_000
 COLUMN_OPTIONS = ("trials", "lower", "upper")
 _STRING = r""""[^"]*"|'[^']*'"""
 _TOKEN = re.compile(
@@ -40,7 +41,7 @@ _GROUP = re.compile(r"_group(\d+)_")
 
 
 class _Operators(DefaultOperatorResolver):
-    """formulaic takes `a %in% b` for `b / a`. In R it joins all of b to each term of a."""
+    """With R's `%in%`, which formulaic takes for a reversed `/`, and a limit on interactions."""
 
     @property
     def operators(self) -> list[Operator]:
@@ -48,7 +49,27 @@ class _Operators(DefaultOperatorResolver):
             return OrderedSet(reduce(mul, within, term) for term in terms)
 
         own = Operator("in", arity=2, precedence=250, associativity="left", to_terms=nested)
-        return [own if each.symbol == "in" else each for each in super().operators]
+        return [own if each.symbol == "in" else _limited(each) for each in super().operators]
+
+
+def _limited(operator: Operator) -> Operator:
+    def to_terms(left: OrderedSet[Term], right: OrderedSet[Term]) -> Any:
+        size = len(left) * len(right)
+        if operator.symbol == "**" and (power := "".join(map(str, right))).isdecimal():
+            size = max(len(left), 2) ** min(int(power), 64)
+        if size > MAX_PRODUCTS:
+            raise ValueError(f"Its interactions take over {MAX_PRODUCTS:,} products of terms.")
+        return operator.to_terms(left, right)
+
+    if operator.symbol not in ("*", ":", "**"):
+        return operator
+    return Operator(
+        operator.symbol,
+        arity=2,
+        precedence=operator.precedence,
+        associativity=operator.associativity,
+        to_terms=to_terms,
+    )
 
 
 _PARSER = DefaultFormulaParser(_Operators(), feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
@@ -140,6 +161,10 @@ def parse(text: str, header: Sequence[str], reserved: Iterable[str] = ()) -> For
             right,
             {name for name in header if not _UNNAMED.fullmatch(name)} - set(reserved),
         )
+    except (RecursionError, MemoryError):
+        raise ValueError(
+            "A call in the formula is too long. Make it a column of the data."
+        ) from None
     except (ValueError, FormulaicError, SyntaxError) as error:
         cause = formula.restored(error).splitlines()[0]
         raise ValueError(f"The formula {text!r} cannot be read. {cause}") from None

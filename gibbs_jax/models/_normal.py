@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from jax.typing import ArrayLike
 
 from gibbs_jax.labels import Labels
-from gibbs_jax.models._priors import WIDTH, centre_in_words
+from gibbs_jax.models._ready import WIDTH, centre_in_words
 
 
 def normal(

@@ -11,15 +11,13 @@ import numpy as np
 import numpyro
 from jax import Array
 
-from gibbs_jax.models._coefficients import ROUNDING, Coefficients, Scale, leverage
+from gibbs_jax.models._coefficients import Coefficients, Horseshoe, Scale, SpikeAndSlab, leverage
 from gibbs_jax.models._design import Encoder
 from gibbs_jax.models._effects import Effects, group_effects
-from gibbs_jax.models._families import Binomial, Censored, Family, Poisson, StudentT, counts
+from gibbs_jax.models._families import Binomial, Censored, Family, Poisson, StudentT
 from gibbs_jax.models._formula import Formula, parse
-from gibbs_jax.models._priors import Given, Priors
-from gibbs_jax.models._ready import Names, ReadyModel
-from gibbs_jax.models._shrinkage import Horseshoe, SpikeAndSlab
-from gibbs_jax.models._table import Table, header
+from gibbs_jax.models._ready import ROUNDING, Given, Names, Priors, ReadyModel
+from gibbs_jax.tables.table import Table, column_names
 
 
 class Parts(NamedTuple):
@@ -163,7 +161,7 @@ def _build(
     shrink: Callable[..., Any] | None = None,
 ) -> ReadyModel:
     extra = [value for value in family.options.values() if isinstance(value, str)]
-    formula = parse(text, header(data) if isinstance(text, str) else (), extra)
+    formula = parse(text, column_names(data) if isinstance(text, str) else (), extra)
     priors, names = Priors(given), Names()
     extra += formula.columns(formula.trials)
     needed = list(dict.fromkeys([*formula.columns(formula.predictors), *formula.grouping, *extra]))
@@ -196,7 +194,7 @@ def _build(
         _check_noise_is_left(y - arrays.get("offset", 0.0), X, coefficients, effects)
 
     def encode(new: Any, new_levels: bool) -> dict[str, Any]:
-        if absent := [name for name in formula.grouping if name not in header(new)]:
+        if absent := [name for name in formula.grouping if name not in column_names(new)]:
             raise ValueError(
                 f"The new rows lack the group {absent[0]!r}. To predict for a group that was not "
                 "fitted, give it any new level and pass new_levels=True."
@@ -262,7 +260,7 @@ def _per_row(
         table.numbers(name)  # Text would be coded as indicators.
     encoder, label = Encoder(formula, formula.trials, table), "successes + failures"
     family.options["trials"] = label  # The response is then read as counts.
-    return lambda rows: {"trials": counts(encoder(rows)[:, 0], label, rows)}
+    return lambda rows: {"trials": rows.counts(encoder(rows)[:, 0], label)}
 
 
 def _offsets(formula: Formula, table: Table) -> Callable[[Table], dict[str, np.ndarray]]:

@@ -1,14 +1,29 @@
-"""The one column that a mixture or a time series model is fitted to."""
+"""Models of one column in time: a random walk observed with noise, and one change in the mean."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import gammaln
+from numpyro.contrib.control_flow import scan
+from numpyro.distributions import Distribution, constraints
 
-from gibbs_jax.models._coefficients import ROUNDING
-from gibbs_jax.models._ready import Names
-from gibbs_jax.models._table import Table, as_text
+from gibbs_jax.models._ready import (
+    ROUNDING,
+    WIDTH,
+    Given,
+    Names,
+    Parameter,
+    Priors,
+    ReadyModel,
+    report,
+)
+from gibbs_jax.tables.table import Table, as_text
 
 MAX_STORED = 10_000  # Rows up to which a value for each of them is stored with every draw.
 UNEVEN = 1.5  # Months differ in length by less than this factor, and a skipped step by more.
@@ -90,3 +105,178 @@ def stored(sites: list[str], by_row: list[str], rows: int, names: Names) -> tupl
         f"With over {MAX_STORED:,} rows, {by_row[0]} is stored only if keep= names it."
     )
     return tuple(site for site in [*sites, *names.hidden] if site not in by_row)
+
+
+class WalkParts(NamedTuple):
+    start: Parameter
+    sigma: Parameter
+    sd_level: Parameter
+
+
+def noisy_walk(parts: WalkParts, present: Array, y: Array | None = None) -> None:
+    centre, unit = parts.start.centre, parts.start.unit
+    sigma, step = parts.sigma.sample("_sigma"), parts.sd_level.sample("_sd_level")
+    start = parts.start.sample("_start")
+
+    def move(previous: Array, _: None) -> tuple[Array, Array]:
+        return (value := numpyro.sample("_walk", dist.Normal(previous, step))), value
+
+    level = centre + unit * jnp.append(start, scan(move, start, None, length=len(present) - 1)[1])
+    report(sigma=unit * sigma, sd_level=unit * step, level=level)
+    with numpyro.plate("time", len(present)):
+        numpyro.sample("y", dist.Normal(level, unit * sigma).mask(present), obs=y)
+
+
+def local_level(y: Any, data: Any = None, *, time: Any = None, priors: Given = None) -> ReadyModel:
+    """A `level` that takes normal steps of sd `sd_level`, observed with noise of sd `sigma`.
+
+    Args:
+        y: An array, or the name of a column of `data`. The level goes on through missing values.
+        data: A pandas or polars frame, or a dict of columns.
+        time: Names for the rows, given in the same way as `y`. Every row is one step.
+        priors: NumPyro distributions, or text, for `start`, `sigma` and `sd_level`.
+    """
+    series, chosen, names = Series(y, data, time), Priors(priors), Names()
+    # A difference has variance 2 sigma^2 + sd_level^2, so its size bounds both.
+    unit, first = float(np.sqrt(np.mean(np.diff(series.known) ** 2))), float(series.known[0])
+    lead = np.sqrt(1 + series.present.argmax())
+    start = chosen.take("start", dist.Normal(first, WIDTH * max(series.sd, unit * lead)))
+    scales = [chosen.take(name, dist.Exponential(1 / unit)) for name in ("sigma", "sd_level")]
+    parts = WalkParts(Parameter(start, first, unit), *(Parameter(x, 0.0, unit) for x in scales))
+    for name in ("start", "sigma", "sd_level", "walk"):
+        names.working(name)
+    names.order += ["sigma", "sd_level"]
+    names.axis("time", series.times(names) or (), ["level", "y"])
+    model = ReadyModel(noisy_walk, parts, **series.arrays(names))
+    model.keep = stored(["sigma", "sd_level"], ["level", "_walk"], len(series.values), names)
+    return names.attach(model, chosen.words())
+
+
+class Splits(NamedTuple):
+    """Sums for the rows before and after a change, shaped (2, positions)."""
+
+    count: Any
+    mean: Any
+    squares: Any  # About the mean.
+
+    @classmethod
+    def of(cls, y: Any, present: Any) -> Splits:
+        xp = np if isinstance(y, np.ndarray) and isinstance(present, np.ndarray) else jnp
+        x, weight = xp.stack([y, y[::-1]]), xp.stack([present, present[::-1]]) * 1.0
+        count, origin = xp.cumsum(weight, axis=1), x[:, :1]
+        mean = xp.cumsum(weight * (x - origin), axis=1) / xp.maximum(count, 1)
+        # Welford's increments. A difference of raw sums would cancel where the change is large.
+        steps = weight * (x - origin - mean) ** 2 * count / xp.maximum(count - 1, 1)
+        tables = count, origin + mean, xp.cumsum(steps, axis=1)
+        return cls(*(xp.stack([each[0, :-1], each[1, -2::-1]]) for each in tables))
+
+    def at(self, split: Array) -> Splits:
+        return Splits(*(jnp.asarray(each)[:, split] for each in self))
+
+
+class Broken(Distribution):
+    """A series with one mean up to row `split` and another after it: normal, or else Poisson.
+
+    Its density costs the same for any number of rows, so that every position can be weighed.
+    """
+
+    arg_constraints: ClassVar[dict] = {}
+    pytree_data_fields = ("split", "means", "sigma", "present")
+    support = constraints.real_vector
+
+    def __init__(self, split: Array, means: Array, sigma: Array | None, present: Array) -> None:
+        self.split, self.means, self.sigma, self.present = split, means, sigma, present
+        super().__init__(event_shape=jnp.shape(present))
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        mean = jnp.where(jnp.arange(len(self.present)) <= self.split, *self.means)
+        law = dist.Poisson(mean) if self.sigma is None else dist.Normal(mean, self.sigma)
+        return law.sample(key, sample_shape).astype(float)
+
+    def log_prob(self, value: Array) -> Array:
+        count, mean, squares = Splits.of(value, self.present).at(self.split)
+        if self.sigma is None:
+            constant = jnp.sum(self.present * gammaln(value + 1.0))
+            return jnp.sum(count * (mean * jnp.log(self.means) - self.means)) - constant
+        total = jnp.sum(squares + count * (mean - self.means) ** 2)
+        return -total / (2 * self.sigma**2) - count.sum() * jnp.log(self.sigma * (2 * np.pi) ** 0.5)
+
+
+class ChangeParts(NamedTuple):
+    mean: Distribution
+    sigma: Distribution | None
+    guess: Splits
+    times: np.ndarray | None
+
+
+def broken_series(parts: ChangeParts, present: Array, y: Array | None = None) -> None:
+    """Given the means, the position cannot leave its mode.
+
+    So the hidden sites are the parameters' standardised distances from their estimates at the
+    current position. Those are nearly independent of it, and its exact draw over all rows then
+    weighs each by about its marginal likelihood.
+    """
+    split = numpyro.sample("_split", dist.DiscreteUniform(0, len(present) - 2))
+    count, mean, squares = parts.guess.at(split)
+    if parts.sigma is None:
+        total, sigma = count * mean + 0.5, None
+        guess = Parameter(_of_log(parts.mean), jnp.log(total / (count + 1e-3)), total**-0.5)
+        means = jnp.exp(guess.centre + guess.unit * guess.sample("_mean"))
+    else:
+        sd = jnp.sqrt(squares.sum() / count.sum())
+        sigma = sd * Parameter(parts.sigma, 0.0, sd).sample("_sigma")
+        guess = Parameter(parts.mean, mean, sd / jnp.sqrt(jnp.maximum(count, 1e-2)))
+        means = guess.centre + guess.unit * guess.sample("_mean")
+    report(change=split + 1, mean=means, difference=means[1] - means[0])
+    if parts.times is not None:
+        report(change_time=jnp.asarray(parts.times)[split + 1])
+    if sigma is not None:
+        report(sigma=sigma)
+    numpyro.sample("y", Broken(split, means, sigma, present), obs=y)
+
+
+def _of_log(prior: Distribution) -> Distribution:
+    if type(prior) is dist.LogNormal:
+        return dist.Normal(prior.loc, prior.scale)
+    return dist.TransformedDistribution(prior, dist.transforms.ExpTransform(prior.support).inv)
+
+
+def change_point(
+    y: Any, data: Any = None, *, family: str = "normal", time: Any = None, priors: Given = None
+) -> ReadyModel:
+    """A series whose `mean` changes once. `change` is the number of rows before it does.
+
+    Args:
+        y: An array, or the name of a column of `data`.
+        data: A pandas or polars frame, or a dict of columns.
+        family: "normal", with one `sigma` throughout, or "poisson".
+        time: The rows' times, given in the same way as `y`. If they are numbers, `change_time`
+            is that of the first row after the change.
+        priors: NumPyro distributions, or text, for `mean` and `sigma`.
+    """
+    if family not in ("normal", "poisson"):
+        raise ValueError(f"family is {family!r}, but must be 'normal' or 'poisson'.")
+    series, chosen, names = Series(y, data, time, 2), Priors(priors), Names()
+    arrays = series.arrays(names)
+    guess, sigma = Splits.of(**arrays), None
+    chosen.say("change", f"DiscreteUniform(1, {len(series.values) - 1})")
+    if family == "poisson":
+        series.table.counts(np.nan_to_num(series.values), series.name)
+        mean = chosen.take("mean", dist.LogNormal(np.log(series.centre), WIDTH))
+    else:
+        if np.sqrt(guess.squares.sum(axis=0).min()) <= ROUNDING * np.abs(series.known).max():
+            raise ValueError(
+                f"{series.name!r} is constant on both sides of a change, so it has no noise to fit."
+            )
+        spread = max(series.sd, np.ptp(guess.mean[:, guess.squares.sum(axis=0).argmin()]))
+        mean = chosen.take("mean", dist.Normal(series.centre, WIDTH * spread))
+        sigma = chosen.take("sigma", dist.Exponential(1 / series.sd))
+        names.working("sigma")
+    for name in ("split", "mean"):
+        names.working(name)
+    names.axis("segment", ["before", "after"], ["mean"])
+    names.axis("time", series.times(names) or (), ["y"])
+    model = ReadyModel(
+        broken_series, ChangeParts(mean, sigma, guess, series.numeric_times()), **arrays
+    )
+    return names.attach(model, chosen.words())

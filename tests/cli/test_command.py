@@ -11,7 +11,7 @@ from gibbs_jax.checks import CrossCheck
 from gibbs_jax.cli import main
 from gibbs_jax.cli.inputs import load_problem
 from gibbs_jax.cli.options import parser
-from gibbs_jax.cli.paths import PLOTS
+from gibbs_jax.cli.outputs import PLOTS
 from gibbs_jax.models import READY, example_path
 
 # Mean, sd and five quantiles of the example's posterior, by quadrature.

@@ -1,7 +1,7 @@
 import csv
 import io
 import json
-from unittest.mock import patch
+import time
 
 import numpy as np
 import pandas as pd
@@ -9,20 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gibbs_jax.cli import tables
-from gibbs_jax.cli.reading import read_data
+from gibbs_jax.tables.files import read_data
 
 
-@pytest.fixture(scope="module", params=[tables.FIRST_ROWS, 1], ids=["as short", "as long"])
-def read(request, tmp_path_factory):
-    """Long tables go through pandas, and must be read just as short ones are."""
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
 
     def read(text, suffix="csv", role="number", **options):
         path = folder / f"data.{suffix}"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        with patch.object(tables, "FIRST_ROWS", request.param):
-            return read_data(path, lambda _: {"x": role, "y": "number"}, **options)
+        return read_data(path, lambda _: {"x": role, "y": "number"}, **options)
 
     return read
 
@@ -92,6 +89,53 @@ def test_files_as_people_save_them_give_the_clean_result(read, text, suffix, rol
 def test_what_is_wrong_or_ambiguous_is_refused_with_its_place(read, text, suffix, message):
     with pytest.raises(ValueError, match=message):
         read(text, suffix)
+
+
+DEEP = "nest over 32 deep"
+COSTLY = {
+    "distinct keys": (
+        json.dumps([{f"k{i}": i} for i in range(12_000)]),
+        "json",
+        "12,000 different",
+    ),
+    "deep lists": ('{"y": ' + "[" * 100_000 + "]" * 100_000 + "}", "json", DEEP),
+    "deep objects": ('{"y": ' * 100_000 + "1" + "}" * 100_000, "json", DEEP),
+    "33 levels": ('{"y": [1, ' + "[" * 31 + "]" * 31 + "]}", "json", DEEP),
+    "long digits": ("y\n" + "1" * 100_000 + "x\n", "csv", "not a finite number"),
+    "empty header": ("y" + "," * 50_000 + "\n" + "1\n" * 50_000, "csv", "row 2 has 1 cells"),
+}
+
+
+@pytest.mark.parametrize("name", COSTLY)
+def test_a_small_file_cannot_ask_for_much_work(read, name):
+    text, suffix, message = COSTLY[name]
+    began = time.process_time()
+    with pytest.raises(ValueError, match=message):
+        read(text, suffix)
+    assert time.process_time() - began < 2
+
+
+def test_files_at_the_limits_are_read(read):
+    assert read('{"y": ' + "[" * 31 + "1" + "]" * 31 + "}", "json").values["y"].ndim == 31
+    records = [{"y": i, f"k{i}": 0} for i in range(1000)]
+    assert read(json.dumps(records), "json").values["y"].tolist() == list(range(1000))
+
+
+@settings(max_examples=100, derandomize=True)
+@given(cell=st.text("0129+-.eE _,xdinfa", min_size=1, max_size=6))
+def test_a_cell_means_the_same_whether_or_not_its_column_needs_a_closer_look(read, cell):
+    def outcome(last):
+        try:
+            return read(column([cell, last])).values["x"][0]
+        except ValueError:
+            return "refused"
+
+    np.testing.assert_equal(outcome("-1"), outcome("\N{MINUS SIGN}1"))
+
+
+def test_a_decimal_mark_may_show_only_far_down(read):
+    values = read("x;y\n" + "1;1,234\n" * 1500 + "1;0,5\n").values["y"]
+    assert (values[0], values[-1]) == (1.234, 0.5)
 
 
 def test_options_settle_what_is_ambiguous(read):

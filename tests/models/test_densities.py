@@ -12,8 +12,8 @@ from scipy import stats
 from scipy.special import expit, ndtr
 
 from gibbs_jax import models
-from gibbs_jax.models._change_point import Splits
-from gibbs_jax.models._priors import Parameter
+from gibbs_jax.models._ready import Parameter
+from gibbs_jax.models._series import Splits
 
 
 def at_a_prior_draw(model, **data):

@@ -75,6 +75,16 @@ def test_truth_values_vary_by_group_and_count_successes():
         np.testing.assert_array_equal(model.keywords["y"], ~ROWS.flag)
 
 
+@pytest.mark.parametrize(
+    ("terms", "message"),
+    [("(x + z + f)^20", "200,000 products"), (f"I({' + '.join('x' * 5000)})", "too long")],
+    ids=["power", "sum"],
+)
+def test_a_short_formula_cannot_ask_for_much_work(terms, message):
+    with pytest.raises(ValueError, match=message):
+        models.linear(f"y ~ {terms}", ROWS)
+
+
 def test_what_would_be_misread_is_refused():
     with pytest.raises(ValueError, match="in parentheses"):
         models.linear("y ~ I(2 * x %in% c(1, 2))", ROWS)

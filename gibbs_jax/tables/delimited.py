@@ -1,18 +1,103 @@
-"""The header and the rows of observations in delimited text, as spreadsheets and people save it."""
+"""CSV and TSV files as people save them. We find the rows, and pandas the cells."""
 
 import csv
 import io
 import re
+import warnings
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from gibbs_jax.cli.columns import folded
+import numpy as np
+import pandas as pd
+
+from gibbs_jax.tables.cells import (
+    MEASURED,
+    MISSING,
+    Column,
+    Notation,
+    Role,
+    as_values,
+    decimal_mark,
+    find_columns,
+    folded,
+    shown_mark,
+    whole_if_possible,
+)
+
+FIRST_ROWS = 1000  # A decimal mark that shows in these spares a look at each cell of the others.
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 100
+MAX_PADDING = 100  # cells that a row may lack, under a header that ends in empty ones
 TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average):?", re.IGNORECASE)
+
+
+class Delimited:
+    row_word = "row"
+
+    def __init__(self, lines: Iterable[str], names: Collection[str], decimal: str | None) -> None:
+        self._layout, self._decimal = read_layout(lines, names), decimal
+        self.header, self.notes = self._layout.header, self._layout.notes
+        self.rows = np.asarray(self._layout.rows)
+
+    def read(self, roles: Mapping[str, Role]) -> dict[str, Any]:
+        """Those of the named columns that the table has."""
+        places = find_columns(roles, self.header)
+        measured = {name: i for name, i in places.items() if roles[name] in MEASURED}
+        first = islice(self._layout.cells(), FIRST_ROWS)
+        mark = self._decimal or shown_mark(row[i] for row in first for i in measured.values())
+        values = self._plain_numbers(measured, mark)
+        texts = self._texts({name: i for name, i in places.items() if name not in values})
+
+        # Semicolons come from the places where a point marks thousands.
+        semicolons = self._layout.delimiter == ";" and len(self.header) > 1
+        mark = mark or decimal_mark([texts[name] for name in measured if name in texts], semicolons)
+        notation = Notation(mark, grouping=self._decimal is not None)
+        for name, column in texts.items():
+            values[name] = as_values(column, name, roles[name], notation, self.notes)
+        return {name: values[name] for name in places}
+
+    def _plain_numbers(self, places: dict[str, int], mark: str | None) -> dict[str, np.ndarray]:
+        """The columns that pandas can read as numbers. The others need a look at each cell."""
+        spellings = {case(word) for word in MISSING for case in (str, str.upper, str.title)}
+        frame = self._frame(places, decimal=mark or ".", na_values=[*spellings, "NaN"])
+        # Until the mark is known, 1.234 may be a thousand and more.
+        kinds = "if" if mark else "i"
+        arrays = {
+            n: frame[i].to_numpy(float) for n, i in places.items() if frame[i].dtype.kind in kinds
+        }
+        return {name: whole_if_possible(x) for name, x in arrays.items() if not np.isinf(x).any()}
+
+    def _texts(self, places: dict[str, int]) -> dict[str, Column]:
+        frame = self._frame(places, dtype=object, na_filter=False)
+        columns = {}
+        for name, place in places.items():
+            codes, cells = frame.pop(place).factorize()
+            columns[name] = Column(list(cells), codes, self._place(place))
+        return columns
+
+    def _frame(self, places: dict[str, int], **options: Any) -> Any:
+        if not places:
+            return pd.DataFrame()
+        if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):
+            options["float_precision"] = "round_trip"  # The default dropped digits.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+            return pd.read_csv(
+                io.BytesIO(self._layout.body),
+                sep=self._layout.delimiter,
+                header=None,
+                usecols=list(set(places.values())),
+                skipinitialspace=True,
+                skip_blank_lines=False,
+                keep_default_na=False,
+                **options,
+            )
+
+    def _place(self, column: int) -> Callable[[int], str]:
+        return lambda index: f"row {self.rows[index]}, column {self.header[column]!r}"
 
 
 class Layout(NamedTuple):
@@ -138,7 +223,7 @@ def _check_row(row: list[str], header: list[str], number: int, delimiter: str) -
     if any(part.count(delimiter) == len(header) - 1 for part in later_lines):
         raise ValueError(f"row {number} has a quote that swallows the rows below it. Close it.")
     named = max(i for i, name in enumerate(header) if name) + 1
-    if len(row) < named or "".join(row[len(header) :]).strip():
+    if len(row) < max(named, len(header) - MAX_PADDING) or "".join(row[len(header) :]).strip():
         raise ValueError(
             f"row {number} has {len(row)} cells, but the header has {len(header)}: "
             f"{delimiter.join(row)[:60]!r}. Correct the row, or delete it if it is no observation."
@@ -146,9 +231,11 @@ def _check_row(row: list[str], header: list[str], number: int, delimiter: str) -
 
 
 def _check_last_row(layout: Layout, last: list[str]) -> None:
-    for place, label in enumerate(map(str.strip, last)):
-        # Where other rows have it too, a word such as "average" is a category.
-        if TOTALS.fullmatch(label) and sum(r[place].strip() == label for r in layout.cells()) == 1:
-            raise ValueError(
-                f"row {layout.rows[-1]} is labelled {label!r}, so it is no observation. Delete it."
-            )
+    labels = {i: x for i, x in enumerate(map(str.strip, last)) if TOTALS.fullmatch(x)}
+    # Where other rows have it too, a word such as "average" is a category.
+    for row in islice(layout.cells(), len(layout.rows) - 1) if labels else ():
+        labels = {i: label for i, label in labels.items() if row[i].strip() != label}
+    for label in labels.values():
+        raise ValueError(
+            f"row {layout.rows[-1]} is labelled {label!r}, so it is no observation. Delete it."
+        )

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gibbs_jax.labels import natural_order
-from gibbs_jax.models._ready import listed
+from gibbs_jax.labels import listed, natural_order
+from gibbs_jax.tables.frames import Frame, as_array, header, is_a
 
 
-def header(data: Any) -> list[str]:
+def column_names(data: Any) -> list[str]:
     """The column names of a pandas or polars frame, or of a dict of columns."""
-    if not (isinstance(data, Mapping) or hasattr(data, "columns")):
+    if not isinstance(data, Mapping | Frame):
         raise ValueError(
             "The data must be a pandas or polars frame, or a dict of columns, "
             f"but are a {type(data).__name__}. To read a file, use pandas.read_csv."
         )
-    return [str(name) for name in getattr(data, "columns", data)]
+    return [str(name) for name in header(data)]
 
 
 def as_text(value: Any) -> str:
@@ -34,9 +34,9 @@ class Table:
     """Some columns of the data, each of numbers, dates or categories. Nothing is copied yet."""
 
     def __init__(self, data: Any, names: Iterable[str]) -> None:
-        available = header(data)
+        available = column_names(data)
         keys: dict[str, list[Any]] = {}
-        for key in getattr(data, "columns", data):
+        for key in header(data):
             keys.setdefault(str(key), []).append(key)
         self.columns: dict[str, pd.Series] = {}
         self._declared: set[str] = set()
@@ -53,7 +53,7 @@ class Table:
                 raise ValueError(f"The data have two columns called {name!r}. Rename one.")
             values = data[keys[name][0]]
             self.columns[name] = _series(name, values)
-            if str(getattr(values, "dtype", "")).lower().startswith(("categor", "enum")):
+            if _is_declared(values):
                 self._declared.add(name)
         lengths = {len(column): name for name, column in self.columns.items()}
         if len(lengths) > 1:
@@ -130,6 +130,11 @@ class Table:
             self.refuse(np.isinf(values), name, values, "It must be finite. Correct the value.")
         return values
 
+    def counts(self, values: np.ndarray, name: str) -> np.ndarray:
+        bad = (values < 0) | (values != np.round(values)) | (values > 2**53)
+        self.refuse(bad, name, values, "A count must be a whole number, 0 or more.")
+        return values.astype(np.int64)
+
     def categories(self, name: str) -> pd.Series:
         """A column as a categorical, without the levels that no row has."""
         column = self.columns[name]
@@ -154,6 +159,13 @@ class Table:
             self.refuse(words, name, column, problem)
 
 
+def _is_declared(values: Any) -> bool:
+    """Whether a column's type says that it holds categories."""
+    dtype = getattr(values, "dtype", None)
+    in_polars = is_a(dtype, "polars", "Categorical") or is_a(dtype, "polars", "Enum")
+    return in_polars or isinstance(dtype, pd.CategoricalDtype)
+
+
 def _series(name: str, values: Any) -> pd.Series:
     # Only the start of a list is looked at, as NumPy would convert all of it.
     is_list = isinstance(values, list | tuple)
@@ -162,7 +174,8 @@ def _series(name: str, values: Any) -> pd.Series:
         raise ValueError(
             f"Column {name!r} has shape {shape}, but must have one value for each row."
         )
-    levels: Any = getattr(getattr(values, "dtype", None), "categories", None)
+    is_enum = is_a(values, "polars", "Series") and is_a(values.dtype, "polars", "Enum")
+    levels = values.dtype.categories.to_list() if is_enum else None
     if isinstance(values, np.ma.MaskedArray):
         values = values.tolist()
     elif not isinstance(values, pd.Series | pd.Categorical | list | tuple):
@@ -170,12 +183,14 @@ def _series(name: str, values: Any) -> pd.Series:
     column = pd.Series(values, copy=False).reset_index(drop=True)
     if column.dtype == object:
         column = column.convert_dtypes()
+    if column.dtype == object:  # Such as decimals.
+        column = pd.Series(as_array(column))
     if column.dtype.kind == "c":
         raise ValueError(f"Column {name!r} holds complex numbers. Take their real part or size.")
     if column.dtype.kind in "biufmM":
         return column
-    if hasattr(levels, "to_list"):  # A polars Enum, like a pandas categorical, has its own order.
-        column = column.astype(pd.CategoricalDtype(levels.to_list()))
+    if is_enum:  # A polars Enum, like a pandas categorical, has its own order.
+        column = column.astype(pd.CategoricalDtype(levels))
     if not isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype("category")
         column = column.cat.reorder_categories(sorted(column.cat.categories, key=natural_order))
