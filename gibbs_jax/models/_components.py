@@ -1,7 +1,7 @@
 """Normal components among which each row chooses: independently, or along a Markov chain.
 
-The prior treats components alike, so their numbering is arbitrary. They are reported in the order
-of their means, on which chains can be compared.
+The prior treats components alike, so their numbering is arbitrary. They are reported in an order
+on which chains can be compared: that of their means, unless those overlap and their spreads do not.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.contrib.control_flow import scan
 
+from gibbs_jax.models._numbering import best_slope
 from gibbs_jax.models._ready import (
     WIDTH,
     Given,
@@ -57,15 +58,29 @@ class Components(NamedTuple):
     mean: Parameter
     sigma: Parameter
     chances: dist.Distribution
+    slope: float
+
+    def sample(self) -> tuple[Array, Array, Array]:
+        """Means and sds in each chain's own numbering, and the order in which they are reported."""
+        mean = self.mean.centre + self.mean.unit * self.mean.sample("_mean", (self.size,))
+        sigma = self.sigma.unit * self.sigma.sample("_sigma", (self.size,))
+        order = jnp.argsort(mean + self.slope * jnp.log(sigma) if self.slope else mean)
+        report(mean=mean[order], sigma=sigma[order])
+        return mean, sigma, order
 
 
 def normal_mixture(parts: Components, rows: int, y: Array | None = None) -> None:
     """The rows' labels are summed out, so that there are none to store."""
-    working = numpyro.sample("_mean", Ascending(parts.mean.law, parts.size))
-    mean = parts.mean.centre + parts.mean.unit * working
-    sigma = parts.sigma.unit * parts.sigma.sample("_sigma", (parts.size,))
-    report(mean=mean, sigma=sigma)
-    weight = numpyro.sample("weight", parts.chances)
+    if parts.slope:  # Means that were held in order would split the posterior into several modes.
+        mean, sigma, order = parts.sample()
+        weight = numpyro.sample("_weight", parts.chances)
+        report(weight=weight[order])
+    else:
+        working = numpyro.sample("_mean", Ascending(parts.mean.law, parts.size))
+        mean = parts.mean.centre + parts.mean.unit * working
+        sigma = parts.sigma.unit * parts.sigma.sample("_sigma", (parts.size,))
+        report(mean=mean, sigma=sigma)
+        weight = numpyro.sample("weight", parts.chances)
     with numpyro.plate("observation", rows):
         law = dist.MixtureSameFamily(dist.Categorical(weight), dist.Normal(mean, sigma))
         numpyro.sample("y", law, obs=y)
@@ -73,10 +88,7 @@ def normal_mixture(parts: Components, rows: int, y: Array | None = None) -> None
 
 def hidden_markov(parts: Components, present: Array, y: Array | None = None) -> None:
     """The hidden sites are in each chain's own numbering, which keeps the means conjugate."""
-    mean = parts.mean.centre + parts.mean.unit * parts.mean.sample("_mean", (parts.size,))
-    sigma = parts.sigma.unit * parts.sigma.sample("_sigma", (parts.size,))
-    order = jnp.argsort(mean)
-    report(mean=mean[order], sigma=sigma[order])
+    mean, sigma, order = parts.sample()
     transition = numpyro.sample("_transition", parts.chances.expand([parts.size]))
     first = numpyro.sample("_first", dist.Categorical(np.full(parts.size, 1 / parts.size)))
 
@@ -103,13 +115,16 @@ def mixture(y: Any, data: Any = None, *, components: int = 2, priors: Given = No
     for note in series.table.drop(~series.present, f"{series.name} is missing"):
         names.notes.append(note)
         warnings.warn(note, stacklevel=2)
-    parts = _components(series, size, "weight", WEIGHT_CONCENTRATION, chosen, names)
+    slope = best_slope(series.known, size, series.least_sd, is_chain=False)
+    parts = _components(series, size, slope, "weight", WEIGHT_CONCENTRATION, chosen, names)
     if parts.mean.prior.support is not dist.constraints.real:
         raise ValueError("The prior for 'mean' must have no bounds. Use one such as Normal(0, 5).")
-    # Working means of 0, 1, 2 and so on, near which chains start, are then spread over the data.
-    low, high = np.quantile(series.known, [0.5 / size, 1 - 0.5 / size])
-    step = float(high - low or series.sd) / (size - 1)
-    parts = parts._replace(mean=Parameter(parts.mean.prior, float(low), step))
+    if slope:
+        names.working("weight")
+    else:  # Working means of 0, 1, 2 and so on, near which chains start, spread over the data.
+        low, high = np.quantile(series.known, [0.5 / size, 1 - 0.5 / size])
+        step = float(high - low or series.sd) / (size - 1)
+        parts = parts._replace(mean=Parameter(parts.mean.prior, float(low), step))
     names.axis("component", range(size), ["mean", "sigma", "weight"])
     names.dims["y"] = ("observation",)
     model = ReadyModel(normal_mixture, parts, len(series.known), y=series.known)
@@ -125,7 +140,8 @@ def hmm(
     """
     size = whole_number("states", states, 2, MAX_COMPONENTS)
     series, chosen, names = Series(y, data, time, size + 1), Priors(priors), Names()
-    parts = _components(series, size, "transition", 1.0, chosen, names)
+    slope = best_slope(series.values, size, series.least_sd, is_chain=True)
+    parts = _components(series, size, slope, "transition", 1.0, chosen, names)
     names.working("transition")
     names.axis("regime", range(size), ["mean", "sigma", "transition"])
     names.axis("next_regime", range(size), ["transition"])
@@ -137,7 +153,13 @@ def hmm(
 
 
 def _components(
-    series: Series, size: int, site: str, concentration: float, priors: Priors, names: Names
+    series: Series,
+    size: int,
+    slope: float,
+    site: str,
+    concentration: float,
+    priors: Priors,
+    names: Names,
 ) -> Components:
     mean = priors.take("mean", dist.Normal(series.centre, WIDTH * series.sd))
     # Flat at small scales, so that it does not widen a narrow component.
@@ -147,6 +169,15 @@ def _components(
     names.order += ["mean", "sigma", site]
     for name in ("mean", "sigma"):
         names.working(name)
+    if slope:
+        names.notes.append(
+            f"The means overlap, so each draw is numbered in the order of mean {'+-'[slope < 0]} "
+            f"{abs(slope):g} log(sigma)."
+        )
     return Components(
-        size, Parameter(mean, series.centre, series.sd), Parameter(sigma, 0.0, series.sd), chances
+        size,
+        Parameter(mean, series.centre, series.sd),
+        Parameter(sigma, 0.0, series.sd),
+        chances,
+        slope,
     )
