@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gibbs_jax import diagnostics as diagnostics
     from gibbs_jax import models as models
     from gibbs_jax import random as random
+    from gibbs_jax import rules as rules
     from gibbs_jax import steps as steps
     from gibbs_jax.batch import Batch as Batch
     from gibbs_jax.batch import pad as pad
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from gibbs_jax.checks import calibrate as calibrate
     from gibbs_jax.checks import check_conditional as check_conditional
     from gibbs_jax.checks import check_joint as check_joint
+    from gibbs_jax.checks import check_rule as check_rule
     from gibbs_jax.checks import cross_check as cross_check
     from gibbs_jax.derive.sampler import derive as derive
     from gibbs_jax.driver import sample as sample
@@ -49,6 +51,7 @@ _HOME = {
     "calibrate": "checks",
     "check_conditional": "checks",
     "check_joint": "checks",
+    "check_rule": "checks",
     "compose": "engine",
     "cross_check": "checks",
     "derive": "derive.sampler",
@@ -59,7 +62,7 @@ _HOME = {
     "sample_batch": "batch",
     "use_compilation_cache": "driver",
 }
-_PACKAGES = ("checks", "diagnostics", "models", "random", "steps")
+_PACKAGES = ("checks", "diagnostics", "models", "random", "rules", "steps")
 
 __all__ = ["ModelError", *_HOME, *_PACKAGES]
 

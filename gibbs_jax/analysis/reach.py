@@ -74,6 +74,18 @@ def is_single(reach: Reach) -> bool:
     return reach is not None and len(reach) <= 1
 
 
+def is_elementwise(nodes: Sequence[Node], x: Node) -> bool:
+    """Whether element j of each node depends on no element of `x` but the j-th."""
+    used = [node for node in nodes if x in node.variables]
+    if any(node.size != x.size for node in used):
+        return False
+    found = reaches(used, [x])
+    if not all(is_single(reach) and is_known(reach) for reach in found):
+        return False
+    owners = [table(reach).ravel() for reach in found if reach]
+    return all(np.all((ids == np.arange(x.size)) | (ids < 0)) for ids in owners)
+
+
 def _rule(node: Node, found: dict[Node, list[Node]]) -> Reach:
     op, params = node.op, node.params
     same_size = op == "bitcast_convert_type" and node.shape == node.inputs[0].shape

@@ -3,7 +3,7 @@
 from gibbs_jax.checks.calibration import Calibration, calibrate
 from gibbs_jax.checks.conditional import check_conditional
 from gibbs_jax.checks.cross import CrossCheck, cross_check
-from gibbs_jax.checks.geweke import check_joint
+from gibbs_jax.checks.geweke import check_joint, check_rule
 from gibbs_jax.checks.nuts import NutsRun, run_nuts
 from gibbs_jax.checks.report import Discrepancy, Report
 
@@ -16,6 +16,7 @@ __all__ = [
     "calibrate",
     "check_conditional",
     "check_joint",
+    "check_rule",
     "cross_check",
     "run_nuts",
 ]

@@ -32,6 +32,7 @@ from gibbs_jax.diagnostics.mixing import normal_scores
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.state import strongly_typed
 from gibbs_jax.engine.step import State, prepare
+from gibbs_jax.rules import DEFAULT, Rule
 
 TITLE = "Joint-distribution test"
 FALSE_ALARM_RATE = 1e-4
@@ -82,6 +83,22 @@ def check_joint(
             return _judge(latent, terms, averages)
         except Inconclusive as doubt:
             return Report(TITLE, "inconclusive", str(doubt))
+
+
+def check_rule(key: jax.Array | int, rule: Rule, **settings: int) -> Report:
+    """Run `check_joint`, with any of its `settings`, on each of a rule's examples.
+
+    The rule is forced on the example's site. The result is the first report that does not pass,
+    or else the last.
+    """
+    if not rule.examples:
+        raise ValueError(f"The rule {rule.id!r} has no examples to check it on. Give it one.")
+    rules = DEFAULT if rule in DEFAULT else [rule, *(r for r in DEFAULT if r.id != rule.id)]
+    for model, data, site in rule.examples:
+        sampler = derive(model, data, rules=rules, force={site: rule.id})
+        if not (report := check_joint(key, model, data, sampler, **settings)).passed:
+            break
+    return report
 
 
 def _sampler_for_data(joint: JointDensity, sampler: Any) -> Callable[[Values], Sampler]:

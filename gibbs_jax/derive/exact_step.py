@@ -7,18 +7,20 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 from jax import Array
 
-from gibbs_jax.derive.planner import conditional_of
 from gibbs_jax.errors import ModelError
 from gibbs_jax.problem.model import Env, Model
+from gibbs_jax.problem.problem import Problem
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.update import Conditional
 
 
 class ExactStep:
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, name: str, planner: Planner) -> None:
         site = next((site for site in model.sites if site.name == name), None)
         if site is None:
             raise ModelError(f"The model has no latent site {name!r}.")
-        update = conditional_of(site, model.terms)
-        if update is None:
+        (update, *_) = planner.conditionals(Problem.of(model).opened([site]))[0] or [None]
+        if not (isinstance(update, Conditional) and update.blocks[0].exact):
             cause = "its full conditional is of no known family."
             raise site.place.error(cause, "The plan says how it is updated instead.")
         used = frozenset().union(*(term.log.variables for term in update.terms), [site.variable])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +24,8 @@ from gibbs_jax.problem.model import Model
 from gibbs_jax.problem.plan import Plan
 from gibbs_jax.reading.given import arguments_for
 from gibbs_jax.reading.reader import read_model
+from gibbs_jax.rules import DEFAULT, Rule
+from gibbs_jax.rules.planner import Choices, Planner
 
 
 def derive(
@@ -32,6 +35,9 @@ def derive(
     steps: Mapping[str, Step] | None = None,
     init: Mapping[str, Any] | None = None,
     textbook: bool = False,
+    rules: Sequence[Rule] | None = None,
+    force: Choices | None = None,
+    forbid: Choices | None = None,
 ) -> DerivedSampler:
     """Derive a Gibbs sampler from a NumPyro model.
 
@@ -43,12 +49,16 @@ def derive(
         init: Starting values for some or all latent sites.
         textbook: Draw every site from its full conditional: integrate nothing out, fit no
             proposal and add no extra moves. The posterior is the same, and usually slower to reach.
+        rules: The methods to choose among, in order of preference; `gj.rules.DEFAULT` by default.
+        force: By site, the id of a rule (or a list of them) to use whatever it costs.
+        forbid: By site, the id of a rule (or a list of them) not to use.
 
     Raises:
         ModelError: The data do not fit the model. The message names the site and its line.
     """
     given = arguments_for(model, data)
-    request = _Request(model, given, dict(steps or {}), dict(init or {}), textbook)
+    choices = None if rules is None else tuple(rules), copy(force or {}), copy(forbid or {})
+    request = _Request(model, given, dict(steps or {}), dict(init or {}), textbook, *choices)
     return DerivedSampler(request)
 
 
@@ -56,7 +66,7 @@ def derive_or_reuse(model: Callable[..., Any], data: Mapping[str, Any] | None) -
     """`derive` with its defaults. It plans and traces nothing for a model that it has just seen."""
     request = _Request(model, arguments_for(model, data), {}, {}, textbook=False)
     read = read_model(model, request.data, ())
-    programs = reused(read, lambda: Programs(PlannedSweep(read, {}, {}, textbook=False)))
+    programs = reused(read, lambda: Programs(PlannedSweep(read, {}, {}, request.planner())))
     request.derived[jnp.result_type(float)] = programs
     return DerivedSampler(request)
 
@@ -70,15 +80,22 @@ class _Request:
     steps: dict[str, Step]
     init: dict[str, Any]
     textbook: bool
+    rules: Sequence[Rule] | None = None
+    force: Choices = field(default_factory=dict)
+    forbid: Choices = field(default_factory=dict)
     derived: dict[Any, Programs] = field(default_factory=dict)
+
+    def planner(self) -> Planner:
+        rules = DEFAULT if self.rules is None else self.rules
+        return Planner.of(rules, self.force, self.forbid, self.textbook)
 
     def programs(self) -> Programs:
         width = jnp.result_type(float)
         if width not in self.derived:
-            model = read_model(self.model, self.data, self.steps)
-            self.derived[width] = Programs(
-                PlannedSweep(model, self.steps, self.init, self.textbook)
-            )
+            planner, model = self.planner(), read_model(self.model, self.data, self.steps)
+            if kept := [s.name for s, _ in model.childless if not planner.forward_rule(s.name)]:
+                model = read_model(self.model, self.data, [*self.steps, *kept])
+            self.derived[width] = Programs(PlannedSweep(model, self.steps, self.init, planner))
         return self.derived[width]
 
 
@@ -108,8 +125,8 @@ class DerivedSampler(Sampler):
     @property
     def options(self) -> dict[str, Any]:
         """The other arguments that `derive` was given."""
-        request = self._request
-        return {"steps": request.steps, "init": request.init, "textbook": request.textbook}
+        names = "steps", "init", "textbook", "rules", "force", "forbid"
+        return {name: getattr(self._request, name) for name in names}
 
     @property
     def reading(self) -> Model:
@@ -174,7 +191,8 @@ class DerivedSampler(Sampler):
     def conditional(self, site: str) -> ExactStep:
         """The exact step for one site given all the others, on a plain dict of site values."""
         held = {**dict.fromkeys(self.latent_sites), **self._request.steps}
-        return ExactStep(read_model(self._request.model, self._request.data, held), site)
+        model = read_model(self._request.model, self._request.data, held)
+        return ExactStep(model, site, self._request.planner())
 
     def in_working_precision(self) -> DerivedSampler:
         return self

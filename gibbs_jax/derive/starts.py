@@ -23,7 +23,7 @@ from gibbs_jax.engine.staging import power_of_two
 from gibbs_jax.engine.state import fixed_key
 from gibbs_jax.problem.coordinates import constrain, free_shape, unconstrain
 from gibbs_jax.problem.model import Env, Model, Site, touching
-from gibbs_jax.rules.schedule import add_up
+from gibbs_jax.problem.schedule import add_up
 
 ATTEMPTS = 400
 RADIUS = 2.0  # In unconstrained coordinates, unless the prior is narrower.

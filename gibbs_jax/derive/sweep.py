@@ -19,52 +19,37 @@ import numpy as np
 from jax import Array
 
 from gibbs_jax import random
-from gibbs_jax.derive import planner
 from gibbs_jax.derive.starts import ATTEMPTS, NO_FAILURE, Starts, check_given
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.step import Step, prepare, report, tuning
 from gibbs_jax.errors import ModelError
 from gibbs_jax.problem.model import Env, Model, Role, Site
 from gibbs_jax.problem.plan import Block, Plan
-from gibbs_jax.rules.update import Flag, Memory, Series, Update, keys_for
+from gibbs_jax.problem.problem import Problem, names
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.update import Flag, Memory, Series, Update
 
 State = dict[str, Any]
 
 
 class PlannedSweep:
     def __init__(
-        self, model: Model, steps: Mapping[str, Step], init: Mapping[str, Any], textbook: bool
+        self, model: Model, steps: Mapping[str, Step], init: Mapping[str, Any], planner: Planner
     ) -> None:
         self.model = model
         self.given = check_given(model, init)
-        self.updates = planner.plan(model, steps, init, textbook)
-        absorbed = [site for update in self.updates.redraws for site in update.sites]
-        self.sites = [site for site in model.sites if site not in absorbed]
-        self.redraws = bool(absorbed or model.childless)
+        planned = Series(planner.plan(Problem.of(model, steps, init)))
+        self.sites = [site for site in model.sites if site.name not in planned.hidden]
+        self.redraws = bool(planned.hidden or model.childless)
         written = [_Written(step, sites, self) for step, sites in _by_step(model, steps)]
-        self.series = Series([*written, *self.updates.sweep])
-
-    @property
-    def plan(self) -> Plan:
-        blocks = list(self.series.blocks)
-        for name in dict.fromkeys(self.updates.compressed):
-            note = f"; {name} enters by sufficient statistics"
-            users = {
-                x.params["name"]
-                for t in self.model.terms
-                if t.place.name == name
-                for x in t.log.variables
-            }
-            first = next((k for k, b in enumerate(blocks) if users & set(b.sites)), None)
-            if first is not None:
-                blocks[first] = blocks[first]._replace(reason=blocks[first].reason + note)
-        for (block,) in (update.blocks for update in self.updates.redraws):
-            blocks.append(
-                block._replace(reason=f"integrated out, and drawn when kept: {block.reason}")
-            )
-        for site, _ in self.model.childless:
-            blocks.append(Block((site.name,), "forward draw", "no observation depends on it", True))
-        return Plan(blocks)
+        self.series = Series([*written, *planned.updates])
+        forward = [
+            Block((name,), "forward draw", "no observation depends on it", True, rule or "")
+            for name in names(site for site, _ in model.childless)
+            for rule in [planner.forward_rule(name)]
+        ]
+        self.plan = Plan([*self.series.blocks, *forward], planner.refusals)
+        planner.check(self.plan)
 
     @property
     def _searches(self) -> bool:
@@ -107,9 +92,8 @@ class PlannedSweep:
     def completed(self, key: Array, env: Env) -> Env:
         """`env` with fresh draws of the sites that the state does not hold."""
         env = dict(env)
-        *keys, env[self.model.key] = keys_for(key, [*self.updates.redraws, self.model.key])
-        for update, own in zip(self.updates.redraws, keys, strict=True):
-            env.update(update.draw(own, env))
+        hidden_key, env[self.model.key] = random.split(key) if self.series.hidden else (key, key)
+        self.series.restore(hidden_key, env)
         for site, draw in self.model.childless:
             env.update(site.entries(graph.evaluate(draw, env)))
         return env
@@ -183,7 +167,7 @@ class _Written(Update):
     def __init__(self, step: Step, sites: list[Site], sweep: PlannedSweep) -> None:
         self.step, self.sites, self.sweep = step, sites, sweep
         self.tunes = tuning(step) is not step
-        self.blocks = [Block(tuple(site.name for site in sites), "hand-written", "given in steps")]
+        self.blocks = [Block(names(sites), "hand-written", "given in steps", rule="hand-written")]
 
     def _seen(self, key: Array, env: Env) -> State:
         model = self.sweep.model

@@ -55,6 +55,6 @@ def apply(node: Node, arrays: Sequence[Any]) -> Any:
     """Run a node's own operation on NumPy arrays."""
     if node.primitive is None and "function" in node.params:
         # An atom has no rule, but its primitives do. JAX would compile each of them.
-        source = variable(node.inputs[0])
-        return fold(call(node.params["function"], source), {source: arrays[0]}, keep_wide=True)
+        env = {variable(source): x for source, x in zip(node.inputs, arrays, strict=True)}
+        return fold(call(node.params["function"], *env), env, keep_wide=True)
     return operation(node, widen=True)(defaultdict(float), *arrays)

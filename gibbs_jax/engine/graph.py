@@ -259,6 +259,12 @@ def atom(op: str, function: Callable[..., Any], source: Node, shape: Any = None)
     return _operation(op, None, {"function": function}, op, [source], aval)
 
 
+def opaque(op: str, function: Callable[..., Any], inputs: Sequence[Node]) -> Node:
+    """A real scalar function of some nodes as one operation, about which nothing is proved."""
+    aval = call(jnp.zeros, ()).aval
+    return _operation(op, None, {"function": function}, (op, function), inputs, aval)
+
+
 def match(function: Callable[..., Any], node: Node) -> Node | None:
     """The node `x` of the same type for which `node` is `function(x)`, if there is one."""
     argument = variable(node)

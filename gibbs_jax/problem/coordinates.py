@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
@@ -16,7 +16,7 @@ from numpyro.distributions.transforms import biject_to
 from gibbs_jax.analysis.signs import number
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, evaluate
-from gibbs_jax.problem.model import Env, Role, Site, Term, touching, with_safe_logs
+from gibbs_jax.problem.model import Env, Role, Site, Term, log_density, touching, with_safe_logs
 from gibbs_jax.steps.links import softplus
 
 
@@ -137,3 +137,12 @@ class Coordinates:
             env.update(entries)
             total += jnp.sum(jacobian)
         return env, total
+
+    def density(self, env: Env) -> Callable[[Array], Array]:
+        """The log density of the vector, given the other sites in `env`."""
+
+        def at(vector: Array) -> Array:
+            moved, jacobian = self.at(vector, env)
+            return jacobian + log_density(self.terms, moved)
+
+        return at

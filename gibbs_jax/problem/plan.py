@@ -5,20 +5,57 @@ from __future__ import annotations
 import html
 import shutil
 import textwrap
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
 class Block(NamedTuple):
-    """Sites that are updated together. `exact` marks a draw from their conditional distribution."""
+    """Sites that are updated together. `exact` marks a draw from their conditional distribution.
+
+    `rule` is the id of the rule that offered the update, and `via` those of the rules that had
+    restated these sites' problem, outermost first. The planner fills both in.
+    """
 
     sites: tuple[str, ...]
     method: str
     reason: str
     exact: bool = False
+    rule: str = ""
+    via: tuple[str, ...] = ()
+
+
+class Refusal(NamedTuple):
+    """Why a rule was not used for some sites."""
+
+    rule: str
+    sites: tuple[str, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.rule}: {self.reason}"
 
 
 class Plan(tuple[Block, ...]):
     """The blocks of one sweep, in order."""
+
+    refusals: Sequence[Refusal]
+
+    def __new__(cls, blocks: Iterable[Block], refusals: Sequence[Refusal] = ()) -> Plan:
+        plan = super().__new__(cls, blocks)
+        plan.refusals = refusals
+        return plan
+
+    def rules(self, site: str) -> list[str]:
+        """The ids of the rules that restate or update a site."""
+        ids = (name for b in self if site in b.sites for name in (*b.via, b.rule))
+        return list(dict.fromkeys(ids))
+
+    def declined(self, site: str) -> dict[str, str]:
+        """By id, why each rule that was tried for a site is not used for it."""
+        if not (used := self.rules(site)):
+            known = dict.fromkeys(name for block in self for name in block.sites)
+            raise ValueError(f"The plan has no site {site!r}. Choose among: {', '.join(known)}.")
+        return {r.rule: r.reason for r in self.refusals if site in r.sites and r.rule not in used}
 
     def methods(self, site: str) -> list[str]:
         """The methods that update a site."""

@@ -1,1 +1,71 @@
-"""The methods that a plan is made of, each with the proof of when it applies."""
+"""The methods of a plan, and the parts for writing another. `docs/rules.md` shows how."""
+
+from gibbs_jax.problem.model import Site, Term, log_density
+from gibbs_jax.problem.plan import Block
+from gibbs_jax.problem.problem import Problem
+from gibbs_jax.rules import (
+    augmentation,
+    centring,
+    conjugate,
+    elliptical,
+    enumeration,
+    fitted,
+    forward,
+    gaussian,
+    half_cauchy,
+    hamiltonian,
+    integration,
+    interweaving,
+    markov,
+    shift,
+    shrinkage,
+    slices,
+    sufficient,
+)
+from gibbs_jax.rules.family import Conjugate
+from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Rule
+from gibbs_jax.rules.update import Conditional, Rewrite, Update
+
+DEFAULT: tuple[Rule, ...] = (
+    forward.RULE,
+    centring.RULE,
+    sufficient.RULE,
+    shrinkage.RULE,
+    integration.RULE,
+    fitted.RULE,
+    markov.RULE,
+    enumeration.RULE,
+    gaussian.RULE,
+    conjugate.BETA,
+    conjugate.GAMMA,
+    conjugate.DIRICHLET,
+    conjugate.WISHART,
+    half_cauchy.RULE,
+    augmentation.RULE,
+    slices.DISCRETE,
+    elliptical.RULE,
+    slices.RULE,
+    hamiltonian.RULE,
+    hamiltonian.NUTS,
+    slices.COORDINATES,
+    interweaving.RULE,
+    shift.RULE,
+)
+
+__all__ = [
+    "DEFAULT",
+    "Block",
+    "Conditional",
+    "Conjugate",
+    "Declined",
+    "Example",
+    "Kind",
+    "Offer",
+    "Problem",
+    "Rewrite",
+    "Rule",
+    "Site",
+    "Term",
+    "Update",
+    "log_density",
+]

@@ -8,23 +8,31 @@ so no other update needs to know of it.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
+from numpyro import sample
 
 from gibbs_jax import random
 from gibbs_jax.analysis.degree import degrees
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.problem.model import Env, Role, Site, Term, substituted
-from gibbs_jax.rules.update import Memory, Series, Update, keys_for
+from gibbs_jax.problem.effects import is_effect
+from gibbs_jax.problem.model import Env, Role, Site, Term, substituted, touching
+from gibbs_jax.problem.problem import Problem, dimension
+from gibbs_jax.rules import costs
+from gibbs_jax.rules.examples import design, groups, normal, sd, zeros
+from gibbs_jax.rules.gaussian import jointly_normal
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.rule import POOR, Declined, Example, Offer, Offers, Rule
+from gibbs_jax.rules.update import Flag, Memory, Series, Update, keys_for
 from gibbs_jax.steps.augmentation import albert_chib
-
-MAX_TRIALS = 4  # On average. A Polya-Gamma draw costs as much as its number of trials.
 
 
 class Scheme(NamedTuple):
@@ -75,7 +83,7 @@ LINKS = {
         _BINARY,
         _per_weight(lambda key, u, n: random.polya_gamma(key, n, u)),
         lambda u, w: u / 2 + w / 2 * u**2,
-        lambda n: bool(np.all((n >= 0) & (n == np.round(n))) and n.mean() <= MAX_TRIALS),
+        lambda n: bool(np.all((n >= 0) & (n == np.round(n)))),
     ),
     "log_ndtr": Scheme(
         "Albert-Chib",
@@ -101,14 +109,50 @@ class Auxiliary(NamedTuple):
         return jnp.broadcast_to(self.scheme.draw(key, u, weight), u.shape)
 
 
-def auxiliaries(
-    terms: Sequence[Term], families: Mapping[str, str], schemes: Mapping[str, Scheme]
-) -> dict[Term, Auxiliary]:
+def _offers(problem: Problem, planner: Planner) -> Offers:
+    families = {factor.place.name: factor.family for factor in problem.factors}
+    found = auxiliaries(touching(problem.terms, *problem.open), families)
+    cheap = {term: each for term, each in found.items() if _cost(each, problem) <= 1}
+    served: set[Site] = set()
+    for chosen in [cheap] * bool(cheap) + [found] * (len(cheap) < len(found)):
+        terms = [chosen[term].term if term in chosen else term for term in problem.terms]
+        easier = problem.rewritten(problem.sites, terms)
+        for group in jointly_normal(easier, [s for s in easier.open if easier.quadratic(s)]):
+            used = [chosen[term] for term in touching(chosen, *group)]
+            # An auxiliary's law must not change as the sites move, except through the quadratic.
+            if not used or any(s.variable in each.weight.variables for each in used for s in group):
+                continue
+            draws, left = planner.conditionals(easier.opened(group))
+            if left:
+                continue
+            linked = any(each.scheme in LINKS.values() for each in used)
+            # With rare events these draws barely move an intercept, so it keeps a second update.
+            kept = [site for site in group if linked and not is_effect(site)]
+            cost = POOR if kept == group else max(_cost(each, problem) for each in used)
+            reason = "few group effects, or many trials in a row"
+            yield Offer(group, partial(Augmented, draws, used), cost, reason, leaves=kept)
+            served.update(group)
+    reason = "no auxiliary variable makes its conditional Gaussian"
+    yield Declined([site for site in problem.open if site not in served], reason)
+
+
+def _cost(auxiliary: Auxiliary, problem: Problem) -> float:
+    """Slices match Polya-Gamma where there is one effect, and a probit's density is dearer."""
+    if auxiliary.scheme not in LINKS.values():
+        return 0
+    is_logit = auxiliary.scheme is LINKS["softplus"]
+    if sum(map(is_effect, problem.open)) <= is_logit:
+        return POOR
+    trials = np.mean(fold(auxiliary.weight)) / costs.POLYA_GAMMA_TRIALS
+    return max(trials, (costs.HAMILTONIAN_DIMENSIONS + 1) / dimension(problem.open))
+
+
+def auxiliaries(terms: Sequence[Term], families: Mapping[str, str]) -> dict[Term, Auxiliary]:
     """An auxiliary for each term that has one. `families` names each statement's distribution."""
     found = {}
     for term in (term for term in terms if term.role == Role.DENSITY):
         family = families.get(term.place.name)
-        usable = {op: scheme for op, scheme in schemes.items() if family in scheme.families}
+        usable = {op: s for op, s in (SCALE_MIXTURES | LINKS).items() if family in s.families}
         if not usable:
             continue
         kernels = [node for node in graph.ancestors(term.log) if node.op in usable]
@@ -152,12 +196,30 @@ class Augmented(Series):
             for block in self.blocks
         ]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         *keys, last = keys_for(key, [*self.used, self])
         env.update({a.variable: a.draw(own, env) for a, own in zip(self.used, keys, strict=True)})
         return super().__call__(last, env, memory, tune)
 
 
-def weights_are_free(used: Sequence[Auxiliary], sites: Sequence[Site]) -> bool:
-    """An auxiliary's law must not change as the sites move, except through the quadratic."""
-    return not any(site.variable in each.weight.variables for each in used for site in sites)
+def _logistic(y: Any) -> None:
+    logits = normal("mu") + normal("a", 4, sd("s"))[groups(4, 12)]
+    sample("y", dist.Binomial(1 + np.arange(12) % 3, logits=logits), obs=y)
+
+
+def _probit(y: Any) -> None:
+    predictor = normal("mu") + normal("a", 4, sd("s"))[groups(4, 12)]
+    sample("y", dist.Bernoulli(dist.Normal().cdf(predictor)), obs=y)
+
+
+def _robust_lasso(y: Any) -> None:
+    a = sample("a", dist.Laplace(0, 1 / sample("rate", dist.Gamma(10, 5))).expand([3]))
+    sample("y", dist.StudentT(3, design(12, 3) @ a, sd("e")), obs=y)
+
+
+EXAMPLES = [
+    Example(_logistic, zeros(12, dtype=int), "a"),
+    Example(_probit, zeros(12, dtype=int), "a"),
+    Example(_robust_lasso, zeros(12), "a"),
+]
+RULE = Rule("augmentation", _offers, EXAMPLES, textbook=False)

@@ -5,11 +5,14 @@ The planner then sees one spelling, in which designs hold only data, and interwe
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-from jax import Array
+import numpyro.distributions as dist
+from numpyro import sample
 
 from gibbs_jax.analysis import algebra
 from gibbs_jax.analysis.operations import broadcast, moved, rearranged, reshape, steering
@@ -18,47 +21,62 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.problem.model import Env, Site, Term, substituted, touching
-from gibbs_jax.rules.update import Memory, Series, Update
+from gibbs_jax.problem.problem import Problem
+from gibbs_jax.rules.examples import design, groups, normal, sd, zeros
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Offers, Rule
+from gibbs_jax.rules.update import Rewrite, Update
 
 MIN_CONCENTRATION = 0.1  # From here up, a gamma variable is below 1e-150 once in 1e15 draws.
 
 Scaling = tuple[Node, Node, Node]  # The variables of the effect before and after, and their ratio.
 
 
-def centre(
-    sites: Sequence[Site], terms: Sequence[Term], held: Collection[Node]
-) -> tuple[list[Site], list[Term], list[Scaling]]:
-    """The sites and terms with every effect centred that can be. `held` variables do not move."""
-    sites, terms, scalings = list(sites), list(terms), []
-    for position in range(len(sites)):
-        site = sites[position]
-        if site.family != "Normal" or site.weighted or site.size < 3:
-            continue
-        if number(site.parameters["loc"]) != 0 or site.parameters["scale"].variables:
-            continue
-        if any(site.variable in x.variables for other in sites for x in other.bounds):
-            continue
-        others = [term for term in terms if term.place != site.place]
-        children = [term.log for term in touching(others, site)]
-        effect = graph.variable(site.variable, site.name)
-        scale, swaps = _scaled_uses(children, site.variable, effect)
-        if scale is None or scale.variables <= set(held):
-            continue
-        if any(x.dtype.kind != "f" for x in scale.variables):
-            continue  # Centred effects would pin a label, and no interweaving moves labels.
-        if any(_may_vanish(scale, parent) for parent in sites):
-            continue  # The centred effects would be zero, and the standard ones lost.
-        rest = substituted(others, swaps)
-        if touching(rest, site):
-            continue
-        sites = [replace(s, parameters=graph.replace(dict(s.parameters), swaps)) for s in sites]
-        sd = algebra.tidy(scale * site.parameters["scale"])
-        prior = {"loc": site.parameters["loc"], "scale": sd}
-        sites[position] = replace(site, variable=effect, parameters=prior)
-        normalizer = Term(algebra.log(sd) * (-site.size / sd.size), site.place)
-        terms = [*rest, Term.square(effect, algebra.power(sd, -2), site.place), normalizer]
-        scalings.append((site.variable, effect, scale))
-    return sites, terms, scalings
+def _offers(problem: Problem, planner: Planner) -> Offers:
+    easier, centred, scalings = problem, [], []
+    for site in problem.open:
+        found = _centred(easier, easier.sites[problem.sites.index(site)])
+        if isinstance(found, str):
+            yield Declined([site], found)
+        else:
+            easier = found[0]
+            centred.append(site)
+            scalings.append(found[1])
+    if centred:
+        yield Offer(centred, partial(Centred, scalings), easier=easier)
+
+
+def _centred(problem: Problem, site: Site) -> tuple[Problem, Scaling] | str:
+    """The problem with this effect centred, or why it is not."""
+    sites = problem.sites
+    is_normal = site.family == "Normal" and not site.weighted and site.size > 2
+    if not is_normal or number(site.parameters["loc"]) != 0 or site.parameters["scale"].variables:
+        return "it is no vector of standard normal effects"
+    if any(site.variable in x.variables for other in sites for x in other.bounds):
+        return "it bounds another site"
+    others = [term for term in problem.terms if term.place != site.place]
+    effect = graph.variable(site.variable, site.name)
+    scale, swaps = _scaled_uses([t.log for t in touching(others, site)], site.variable, effect)
+    if scale is None or not any(other.variable in scale.variables for other in sites):
+        return "no latent scale multiplies it"
+    if any(x.dtype.kind != "f" for x in scale.variables):
+        return "centred effects would pin the discrete site that scales them"
+    if any(_may_vanish(scale, parent) for parent in sites):
+        return "its scale may underflow, and the standard effects would then be lost"
+    rest = substituted(others, swaps)
+    if touching(rest, site):
+        return "it is also used without its scale"
+    spread = algebra.tidy(scale * site.parameters["scale"])
+    own = replace(
+        site, variable=effect, parameters={"loc": site.parameters["loc"], "scale": spread}
+    )
+    sites = [
+        own if s is site else replace(s, parameters=graph.replace(dict(s.parameters), swaps))
+        for s in sites
+    ]
+    prior = Term.square(effect, algebra.power(spread, -2), site.place)
+    normalizer = Term(algebra.log(spread) * (-site.size / spread.size), site.place)
+    return problem.rewritten(sites, [*rest, prior, normalizer]), (site.variable, effect, scale)
 
 
 def has_vanishing_scale(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
@@ -105,24 +123,27 @@ def _scaled_uses(logs: list[Node], x: Node, effect: Node) -> tuple[Node | None, 
     return scale, swaps
 
 
-class Centred(Series):
-    """Runs updates on the centred effects, and leaves the state as the model spells it."""
-
-    def __init__(self, updates: Sequence[Update], scalings: Sequence[Scaling]) -> None:
-        super().__init__(updates)
+class Centred(Rewrite):
+    def __init__(self, scalings: Sequence[Scaling], updates: Sequence[Update]) -> None:
+        super().__init__(updates, [x.params["name"] for *_, s in scalings for x in s.variables])
         self.scalings = scalings
 
-    def _enter(self, env: Env) -> None:
+    def enter(self, env: Env) -> None:
         for standard, effect, scale in self.scalings:
-            env[effect] = env[standard] * graph.evaluate(scale, env)
+            if standard in env:
+                env[effect] = env[standard] * graph.evaluate(scale, env)
 
-    def start(self, key: Array, env: Env, starts: Env) -> Memory:
-        self._enter(env)
-        return super().start(key, env, starts)
-
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
-        self._enter(env)
-        memory = super().__call__(key, env, memory, tune)
+    def leave(self, env: Env) -> None:
         for standard, effect, scale in reversed(self.scalings):
-            env[standard] = env[effect] / graph.evaluate(scale, env)
-        return memory
+            if effect in env:
+                env[standard] = env[effect] / graph.evaluate(scale, env)
+
+
+def _varying_slopes(y: Any) -> None:
+    group = np.minimum(groups(21, 40), 19)
+    a, b = sd("s") * normal("a", 20)[group], (sd("t") * normal("b", 20))[group]
+    sample("y", dist.Normal(normal("mu") + a + b * design(40, 1)[:, 0], 1), obs=y)
+
+
+EXAMPLES = [Example(_varying_slopes, zeros(40), "a")]
+RULE = Rule("centring", _offers, EXAMPLES, Kind.REWRITE, textbook=False)

@@ -1,118 +1,29 @@
-"""Exact draws where the log density is linear in a site's sufficient statistics.
-
-The gradient with respect to the statistics adds up every term's message, through whatever indexing,
-broadcasting and weights lie between. Which statistics occur then names the family.
-"""
+"""The gamma, beta, Dirichlet and Wishart families. Which statistics occur names the family."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
 from jax import Array
+from numpyro import sample
 
 from gibbs_jax import random
 from gibbs_jax.analysis import algebra, matrices
-from gibbs_jax.analysis.degree import degrees
 from gibbs_jax.analysis.signs import number, positive
-from gibbs_jax.engine.graph import Node, ancestors, evaluate
+from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.engine.special import lgamma
-from gibbs_jax.problem.model import Env, Role, Site, Term, bearing_on, log_density
-from gibbs_jax.problem.plan import Block
-from gibbs_jax.rules.update import Conditional, Memory, Update, sources
+from gibbs_jax.problem.messages import Messages
+from gibbs_jax.problem.model import Env, Role, Site
+from gibbs_jax.problem.problem import Problem
+from gibbs_jax.rules.examples import zeros
+from gibbs_jax.rules.family import ExponentialFamily, obstacle
+from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Rule
 
 
-class Messages:
-    """A site's terms, split into those that are linear in its statistics and the `foreign` rest."""
-
-    def __init__(self, site: Site, terms: Sequence[Term]) -> None:
-        self.site, x = site, site.variable
-        logs = [term.log for term in terms]
-        candidates = {x, *site.logs}
-        candidates.update(node for node in _depending_on(x, logs) if _is_statistic(node, x))
-        orders = [degree.order for degree in degrees(logs, candidates)]
-        self.linear = [term for term, order in zip(terms, orders, strict=True) if order <= 1]
-        self.foreign = [term for term, order in zip(terms, orders, strict=True) if order > 1]
-        used = _depending_on(x, [term.log for term in self.linear], stop=candidates)
-        self.statistics = [node for node in used if node in candidates]
-
-    @property
-    def complete(self) -> bool:
-        return all(term.role == Role.IMPLIED for term in self.foreign)
-
-    def coefficients(self, env: Env) -> dict[Node, Array]:
-        """Each statistic's coefficient in the log density, by element."""
-
-        def total(statistics: list[Array]) -> Array:
-            return log_density(
-                self.linear, env | dict(zip(self.statistics, statistics, strict=True))
-            )
-
-        found = jax.grad(total)([jnp.zeros(node.shape) for node in self.statistics])
-        return dict(zip(self.statistics, found, strict=True))
-
-    def constant(self, env: Env) -> Array:
-        """The part of the linear terms that holds no statistic."""
-        return log_density(self.linear, env | {x: jnp.zeros(x.shape) for x in self.statistics})
-
-
-def _depending_on(x: Node, outputs: Sequence[Node], stop: Container[Node] = ()) -> list[Node]:
-    return ancestors(outputs, stop, is_leaf=lambda node: x not in node.variables)
-
-
-def _is_statistic(node: Node, x: Node) -> bool:
-    if node.inputs[:1] != (x,) or any(x in other.variables for other in node.inputs[1:]):
-        return False
-    return node.op in ("inverse", "log_determinant") or algebra.as_power(node) is not None
-
-
-def find(site: Site, terms: Sequence[Term]) -> Conjugate | None:
-    if site.kind == "integer" or any(site.variable in bound.variables for bound in site.bounds):
-        return None
-    messages = Messages(site, bearing_on(terms, site))
-    if not messages.complete:
-        return None
-    for family in (Beta, Gamma, Dirichlet, Wishart):
-        if family.fits(site, messages):
-            update = family(messages)
-            # On a bounded support an unknown term may have a sign that no gamma or beta law has.
-            unknown = any(term.role == Role.GENERIC for term in messages.linear)
-            return None if update.truncated and unknown else update
-    return None
-
-
-class Conjugate(Conditional):
-    """A family whose statistics are `wanted`, with natural parameters from the messages."""
-
-    truncated = False
-    integrable = True
-    wanted: Sequence[Node]
-
-    def __init__(self, messages: Messages, family: str, statistics: str) -> None:
-        self.messages, self.site = messages, messages.site
-        self.sites, self.terms = [self.site], messages.linear + messages.foreign
-        others = sources(self.terms, self.site)
-        reason = f"its prior and {others} are linear" if others else "its prior is linear"
-        method = "conjugate " + "truncated " * self.truncated + family
-        self.blocks = [Block((self.site.name,), method, f"{reason} in {statistics}", True)]
-
-    def natural(self, env: Env) -> list[Array]:
-        found = self.messages.coefficients(env)
-        return [found.get(node, jnp.zeros(node.shape)) for node in self.wanted]
-
-    def log_partition(self, env: Env) -> Array:
-        raise NotImplementedError
-
-    def log_marginal(self, env: Env) -> Array:
-        return self.messages.constant(env) + jnp.sum(self.log_partition(env))
-
-    def bounds(self, env: Env) -> tuple[Array, Array]:
-        low, high = evaluate((self.site.low, self.site.high), env)
-        return jnp.asarray(low), jnp.asarray(jnp.inf if high is None else high)
-
-
-class Gamma(Conjugate):
+class Gamma(ExponentialFamily):
     """`x**k` is gamma: k is 1 for a rate or precision, -1 for a variance and -2 for an sd."""
 
     @staticmethod
@@ -129,7 +40,6 @@ class Gamma(Conjugate):
         self.exponent = (algebra.as_power(power) or (power, algebra.Exponent(1)))[1]
         assert site.low is not None
         self.truncated = site.high is not None or number(site.low) != 0
-        self.integrable = not self.truncated
         k = None if self.exponent.factors else self.exponent.number
         family = _GAMMA_FAMILIES.get(k, "generalised gamma")
         written = "a power of x" if k is None else f"x^{k:g}".removesuffix("^1")
@@ -175,7 +85,7 @@ _ROOTS = {
 }
 
 
-class Beta(Conjugate):
+class Beta(ExponentialFamily):
     @staticmethod
     def fits(site: Site, messages: Messages) -> bool:
         return len(site.logs) == 2 and set(messages.statistics) <= set(site.logs)
@@ -183,7 +93,6 @@ class Beta(Conjugate):
     def __init__(self, messages: Messages) -> None:
         self.wanted = messages.site.logs
         self.truncated = [number(bound) for bound in messages.site.bounds] != [0, 1]
-        self.integrable = not self.truncated
         super().__init__(messages, "beta", "log x and log(1 - x)")
 
     def parameters(self, env: Env) -> list[Array]:
@@ -207,7 +116,7 @@ class Beta(Conjugate):
         return lgamma(a) + lgamma(b) - lgamma(a + b)
 
 
-class Dirichlet(Conjugate):
+class Dirichlet(ExponentialFamily):
     @staticmethod
     def fits(site: Site, messages: Messages) -> bool:
         return site.kind == "simplex" and set(messages.statistics) <= set(site.logs)
@@ -231,10 +140,10 @@ class Dirichlet(Conjugate):
         return lgamma(a).sum(axis=-1) - lgamma(a.sum(axis=-1))
 
 
-class Wishart(Conjugate):
+class Wishart(ExponentialFamily):
     """The site, or else its inverse, is Wishart."""
 
-    integrable = False
+    normalised = False
 
     @staticmethod
     def fits(site: Site, messages: Messages) -> bool:
@@ -270,37 +179,44 @@ class Wishart(Conjugate):
         return (jnp.sum(power * log) - jnp.sum(rate * matrix)) / 2
 
 
-class HalfCauchyScale(Update):
-    """A half-Cauchy sd of normal children, made conjugate by an exponential variable.
+def _rule(id: str, family: type[Beta | Gamma | Dirichlet | Wishart], *examples: Example) -> Rule:
+    def offer(site: Site, problem: Problem) -> Offer | Declined:
+        if site.kind == "integer":
+            return Declined([site], "it is discrete")
+        messages = problem.messages(site)
+        if reason := obstacle(messages):
+            return Declined([site], reason)
+        if not family.fits(site, messages):
+            return Declined([site], "its support or its statistics are not this family's")
+        update = family(messages)
+        if update.truncated and any(term.role == Role.GENERIC for term in messages.linear):
+            return Declined([site], "between bounds, a factor may have a sign that no such law has")
+        return Offer([site], lambda: update)
 
-    With u = x^-2 the prior is u / (u + A^-2), and 1 / (u + A^-2) is the integral over t > 0 of
-    exp(-t (u + A^-2)). Given t, u is gamma.
-    """
+    return Rule(id, lambda p, _: (offer(site, p) for site in p.open), examples, Kind.CONDITIONAL)
 
-    @classmethod
-    def find(cls, site: Site, terms: Sequence[Term]) -> HalfCauchyScale | None:
-        if site.family != "HalfCauchy" or site.weighted:
-            return None
-        if site.variable in site.parameters["scale"].variables:
-            return None
-        messages = Messages(site, [t for t in bearing_on(terms, site) if t.place != site.place])
-        wanted = {site.logs[0], algebra.power(site.variable, -2)}
-        return cls(messages) if messages.complete and set(messages.statistics) == wanted else None
 
-    def __init__(self, messages: Messages) -> None:
-        self.messages, site = messages, messages.site
-        reason = (
-            f"the prior is a mixture of inverse gammas, conjugate to {sources(messages.linear)}"
-        )
-        self.blocks = [Block((site.name,), "half-Cauchy scale mixture", reason)]
+def _counts(y: Any) -> None:
+    count = sample("count", dist.Poisson(sample("rate", dist.Gamma(8, 2))).expand([3]))
+    sample("y", dist.Binomial(count, sample("p", dist.Beta(3, 2))), obs=y)
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
-        site = self.messages.site
-        precision = algebra.power(site.variable, -2)
-        found = self.messages.coefficients(env)
-        u, scale = evaluate((precision, site.parameters["scale"]), env)
-        first, second = random.split(key)
-        t = random.exponential(first, site.shape) / (u + scale**-2)
-        gamma = random.gamma(second, (1 - found[site.logs[0]]) / 2)
-        env.update(site.entries(_ROOTS[-2.0](gamma, t - found[precision])))
-        return memory
+
+def _bounded_sd(y: Any) -> None:
+    sample("y", dist.Normal(0, sample("s", dist.Uniform(0.5, 3))).expand([4]), obs=y)
+
+
+def _shares(y: Any) -> None:
+    w = sample("w", dist.Dirichlet(np.array([0.7, 1, 2])))
+    sample("y", dist.Categorical(w).expand([5]), obs=y)
+
+
+def _precision(y: Any) -> None:
+    precision = sample("precision", dist.Wishart(5.0, np.array([[1.0, 0.5], [0.5, 2]])))
+    mu = sample("mu", dist.MultivariateNormal(jnp.zeros(2), precision_matrix=2 * precision))
+    sample("y", dist.MultivariateNormal(mu, precision_matrix=precision), obs=y)
+
+
+BETA = _rule("conjugate-beta", Beta, Example(_counts, zeros(3, dtype=int), "p"))
+GAMMA = _rule("conjugate-gamma", Gamma, Example(_bounded_sd, zeros(4), "s"))
+DIRICHLET = _rule("conjugate-dirichlet", Dirichlet, Example(_shares, zeros(5, dtype=int), "w"))
+WISHART = _rule("conjugate-wishart", Wishart, Example(_precision, zeros(4, 2), "precision"))

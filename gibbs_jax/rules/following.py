@@ -17,7 +17,7 @@ from gibbs_jax.steps.links import softplus
 _LINEAR = -40.0  # Below this, softplus is the exponential function to rounding error.
 
 
-class Following:
+class PartlyCentred:
     """With x a coefficient's prior sd over its standard error, softplus^-1(x) - log(scale) is held.
 
     A small x then grows with the group's scale, as if its local scale were held, and a large x
@@ -25,7 +25,7 @@ class Following:
     """
 
     @classmethod
-    def find(cls, site: Site, group: Coefficients, moving: frozenset[Node]) -> Following | None:
+    def find(cls, site: Site, group: Coefficients, moving: frozenset[Node]) -> PartlyCentred | None:
         if site.kind != "real" or any(bound.variables for bound in site.bounds):
             return None
         if site.variable in group.mean.variables | group.scale.variables:

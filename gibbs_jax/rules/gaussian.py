@@ -3,48 +3,85 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array, lax
+from numpyro import sample
 
 from gibbs_jax import random
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.problem.model import Env, Site, Term, log_density
+from gibbs_jax.problem.model import Env, Site, log_density
 from gibbs_jax.problem.plan import Block
-from gibbs_jax.rules.quadratic import Quadratic, weighted_sum
-from gibbs_jax.rules.update import Conditional, Flag, Memory, Update, names, sources
+from gibbs_jax.problem.problem import Problem, connected, names, sources
+from gibbs_jax.problem.quadratic import Quadratic, weighted_sum
+from gibbs_jax.rules import costs
+from gibbs_jax.rules.examples import design, groups, normal, sd, zeros
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Offers, Rule
+from gibbs_jax.rules.update import Conditional, Flag, Memory, Update
 from gibbs_jax.steps import gaussian
 from gibbs_jax.steps.gaussian import Banded, Bordered, Dense, Diagonal, Factorisation, times
 
-SMALL_SITE = 16  # Such a site joins the dense border of a structured block.
-MAX_BORDER = 64
-MAX_CLUSTER = 8
-MAX_BANDWIDTH = 12
-MAX_SPARSE_AS_DENSE = 200
-MAX_DENSE = 1500
-MAX_FIXED_TERMS = 40  # Finding the fixed matrices traces every term four times.
 FLOAT32_RIDGE = 2e-5  # About 170 times the rounding error of the precision's diagonal.
 
 
-def find(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update] | None:
-    """Updates for sites that are jointly Gaussian: one where the structure allows, else several."""
-    form = Quadratic.find(sites, terms)
-    if form is None:
-        return None
-    coupling = form.coupling(sites)
+def _offers(problem: Problem, planner: Planner) -> Offers:
+    single = [site for site in problem.open if problem.quadratic(site)]
+    reason = "the log density is not quadratic in it"
+    yield Declined([site for site in problem.open if site not in single], reason)
+    for group in jointly_normal(problem, single):
+        yield (whole := _offer(problem, group))
+        if len(group) > 1 and (isinstance(whole, Declined) or whole.cost > 1):
+            yield from (_offer(problem, [site]) for site in group)
+
+
+def _offer(problem: Problem, sites: Sequence[Site]) -> Offer | Declined:
+    form = problem.quadratic(*sites)
+    assert form is not None
+    if draws := draws_for(form):
+        return Offer(sites, draws.copy)
+    if any(site.bounds for site in sites):
+        return Declined(sites, "it has bounds, and a large precision of no known pattern")
+    reason = f"a dense factor of {form.size:,} elements in every sweep"
+    return Offer(sites, partial(dense, form), form.size / costs.DENSE_GAUSSIAN, reason)
+
+
+def jointly_normal(problem: Problem, sites: Sequence[Site]) -> list[list[Site]]:
+    """Groups in which the log density is quadratic jointly, and not just site by site."""
+    found: list[list[Site]] = []
+    for linked in connected(sites, problem.terms):
+        if sum(site.size for site in linked) > costs.BORDER:  # Bounds would cost it its structure.
+            found += [[site] for site in linked if site.bounds]
+            linked = [site for site in linked if not site.bounds]
+        parts = [linked] if problem.quadratic(*linked) else []
+        for site in [] if parts else linked:
+            part = next((p for p in parts if problem.quadratic(*p, site)), None)
+            parts += [[site]] if part is None else []
+            if part is not None:
+                part.append(site)
+        found += parts
+    return found
+
+
+def draws_for(form: Quadratic) -> list[Update] | None:
+    """One draw where the structure allows, else several, or none if all would be slow."""
+    coupling, bounded = form.coupling(form.sites), any(site.bounds for site in form.sites)
     if coupling is not None and coupling.independent:
         return [Coloured(form, np.zeros(form.size, int))]
-    if not any(site.bounds for site in sites):
+    if not bounded:
         if updates := _structured(form, is_small=False):
             return updates
-    elif form.size <= MAX_BORDER:
-        return [Boxed(form)]
-    if (coupling is not None and form.size > MAX_SPARSE_AS_DENSE) or any(s.bounds for s in sites):
+    elif form.size <= costs.BORDER:
+        return [Truncated(form)]
+    if (coupling is not None and form.size > costs.SPARSE_AS_DENSE) or bounded:
         return None if coupling is None else [Coloured(form, coupling.colours())]
-    if form.size > MAX_DENSE:
+    if form.size > costs.DENSE_GAUSSIAN:
         return None
     whole = dense(form)
     if form.size > gaussian.SMALL and not (isinstance(whole, Rotated) and whole.diagonal):
@@ -55,7 +92,7 @@ def find(sites: Sequence[Site], terms: Sequence[Term]) -> list[Update] | None:
 
 def _structured(form: Quadratic, is_small: bool) -> list[Update] | None:
     """A small block has a dense draw to fall back on, so only tiny clusters are worth having."""
-    small = gaussian.SMALL if is_small else SMALL_SITE
+    small = gaussian.SMALL if is_small else costs.SMALL_SITE
     large = [s for s in form.sites if s.size > small and form.coupling([s]) is not None]
     large.sort(key=lambda site: -site.size)
 
@@ -64,29 +101,31 @@ def _structured(form: Quadratic, is_small: bool) -> list[Update] | None:
         coupling = None if whole is None else whole.coupling(inner)
         if whole is None or coupling is None:
             return None
-        if (clusters := coupling.clusters(small if is_small else MAX_CLUSTER)) is not None:
+        if (clusters := coupling.clusters(small if is_small else costs.CLUSTER)) is not None:
             return Clustered(whole, clusters)
-        band = None if is_small else coupling.band(MAX_BANDWIDTH)
+        band = None if is_small else coupling.band(costs.BANDWIDTH)
         return None if band is None else Chained(whole, *band)
 
     for count in range(len(large), 0, -1):
         inner = [site for site in form.sites if site in large[:count]]
         border = [site for site in form.sites if site not in inner]
-        limit = MAX_BORDER if count < len(large) else max(MAX_BORDER, min(form.size // 4, 500))
+        limit = costs.BORDER if count < len(large) else max(costs.BORDER, min(form.size // 4, 500))
         if sum(site.size for site in border) <= limit and (update := bordered(inner, border)):
             return [update]
     if len(large) < 2 or is_small:
         return None
     # Crossed factors: drawing the intercept with each keeps the mixing from slowing as they grow.
     shared = [site for site in form.sites if site not in large]
-    updates = [find([site, *shared], form.terms) for site in large]
+    forms = [Quadratic.find([site, *shared], form.terms) for site in large]
+    updates = [draws_for(each) if each else None for each in forms]
     return [update for found in updates for update in found or ()] if all(updates) else None
 
 
 class Gaussian(Conditional):
     """An exact draw from a factorisation of the precision, in the subclass's coordinates."""
 
-    is_chain = diagonal = False
+    diagonal = False
+    integrable = True
 
     def __init__(self, form: Quadratic, method: str, structure: str) -> None:
         self.form, self.sites, self.terms = form, form.sites, form.terms
@@ -144,7 +183,7 @@ class Gaussian(Conditional):
 
 
 def dense(form: Quadratic) -> Gaussian:
-    few = len(form.curved) <= MAX_FIXED_TERMS
+    few = len(form.curved) <= costs.FIXED_TERMS
     fixed = few and form.has_fixed_curvature() and _known_curvatures(form, np.eye(form.size))
     basis = _whitening(form, fixed) if fixed else None
     return Factorised(form) if basis is None else Rotated(form, basis)
@@ -287,7 +326,7 @@ class Clustered(Structured):
 
 
 class Chained(Structured):
-    is_chain = True
+    slows_others = True
 
     def __init__(self, form: Quadratic, order: np.ndarray, width: int) -> None:
         self.width = width
@@ -315,6 +354,7 @@ class Coloured(Gaussian):
         together = f"; {form.size} independent elements at once" if form.size > 1 else ""
         super().__init__(form, method, together if self.count == 1 else f"; {self.count} colours")
         self.blocks = [self.blocks[0]._replace(exact=self.count == 1)]
+        self.integrable = self.count == 1 and not any(s.bounds or s.weighted for s in form.sites)
 
     def _diagonal(self, env: Env) -> Array:
         own = self.colours == np.arange(self.count)[:, None]
@@ -349,7 +389,7 @@ class Coloured(Gaussian):
         return jnp.sum(x * (self.form.linear(env) - self._diagonal(env) * x / 2))
 
 
-class Boxed(Update):
+class Truncated(Update):
     def __init__(self, form: Quadratic) -> None:
         self.form = form
         reason = (
@@ -358,9 +398,32 @@ class Boxed(Update):
         )
         self.blocks = [Block(names(form.sites), "Gaussian block, truncated", reason)]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         form = self.form
         precision = form.precision_times(env, jnp.eye(form.size))
         x = gaussian.in_box(key, precision, form.linear(env), form.vector(env), *form.bounds(env))
         env.update(form.entries(x))
         return memory
+
+
+def _bounded(y: Any) -> None:
+    beta = sample("beta", dist.Uniform(-0.5, 1).expand([2]))
+    sample("y", dist.Normal(design(6, 2) @ beta, 1), obs=y)
+
+
+def _crossed(y: Any) -> None:
+    a, b = normal("a", 70, sd("s")), normal("b", 66, sd("t"))
+    sample("y", dist.Normal(normal("mu") + a[groups(70, 420)] + b[groups(66, 420)], sd("e")), obs=y)
+
+
+def _neighbours(y: Any) -> None:
+    x = sample("x", dist.HalfNormal(1).expand([70]))
+    sample("y", dist.Normal(x[:20] - x[1:21], 0.5), obs=y)
+
+
+EXAMPLES = [
+    Example(_bounded, zeros(6), "beta"),
+    Example(_crossed, zeros(420), "a"),
+    Example(_neighbours, zeros(20), "x"),
+]
+RULE = Rule("gaussian", _offers, EXAMPLES, Kind.CONDITIONAL)

@@ -8,22 +8,18 @@ from functools import cached_property
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from gibbs_jax.analysis.algebra import split_scalar
 from gibbs_jax.analysis.degree import Degree, degrees
 from gibbs_jax.analysis.operations import broadcast, moved, reshape, unbroadcast
-from gibbs_jax.analysis.reach import is_known, is_single, reaches, table
+from gibbs_jax.analysis.reach import is_elementwise, reaches
 from gibbs_jax.analysis.signs import number
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, evaluate
 from gibbs_jax.problem.model import Env, Role, Site, Term, touching
-from gibbs_jax.rules import sufficient
-
-MAX_DESIGN = 100_000_000  # Elements. The design is held as a dense matrix.
-MAX_SPARSE = 200  # A longer site whose design is mostly zeros is better served by other rules.
+from gibbs_jax.rules import costs, sufficient
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +104,7 @@ class Regression:
                 continue
             groups.append(Coefficients.of(site, effects))
             residual, others = graph.replace(residual, {effects: groups[-1].effect}), rest
-        if not groups or likelihood.log.size * sum(g.site.size for g in groups) > MAX_DESIGN:
+        if not groups or likelihood.log.size * sum(g.site.size for g in groups) > costs.DESIGN:
             return None
         return cls(
             groups, Term.square(residual, likelihood.precision, likelihood.place), others, sites
@@ -170,18 +166,6 @@ class Regression:
         return self._whitened[1].variables - {group.effect for group in self.groups}
 
 
-def is_elementwise(nodes: Sequence[Node], x: Node) -> bool:
-    """Whether element j of each node depends on no element of `x` but the j-th."""
-    used = [node for node in nodes if x in node.variables]
-    if any(node.size != x.size for node in used):
-        return False
-    found = reaches(used, [x])
-    if not all(is_single(reach) and is_known(reach) for reach in found):
-        return False
-    owners = [table(reach).ravel() for reach in found if reach]
-    return all(np.all((ids == np.arange(x.size)) | (ids < 0)) for ids in owners)
-
-
 def _has_normal_prior(site: Site) -> bool:
     if site.family != "Normal" or site.kind != "real" or site.weighted or site.bounds:
         return False
@@ -214,7 +198,7 @@ def _effects_in(residual: Node, site: Site) -> Node | None:
         effect = graph.variable(node)
         swapped = graph.replace(residual, {node: effect})
         if x not in swapped.variables and degrees([swapped], [effect]) == [Degree(1)]:
-            dense = site.size <= MAX_SPARSE or reaches([swapped], [effect])[0] is None
+            dense = site.size <= costs.SPARSE_AS_DENSE or reaches([swapped], [effect])[0] is None
             return node if dense else None
     return None
 

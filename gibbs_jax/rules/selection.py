@@ -9,32 +9,35 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gibbs_jax import random
+from gibbs_jax.analysis.reach import is_elementwise
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.problem.coordinates import constrain, unconstrain
 from gibbs_jax.problem.model import Env, Site, Term, bearing_on, touching
 from gibbs_jax.problem.plan import Block
-from gibbs_jax.rules.discrete import FEW_VALUES, value_range
-from gibbs_jax.rules.regression import Coefficients, Regression, is_elementwise
-from gibbs_jax.rules.schedule import Schedule
-from gibbs_jax.rules.update import Memory, Update
+from gibbs_jax.problem.schedule import Schedule
+from gibbs_jax.rules import costs
+from gibbs_jax.rules.enumeration import value_range
+from gibbs_jax.rules.regression import Coefficients, Regression
+from gibbs_jax.rules.update import Flag, Memory, Update
 from gibbs_jax.steps.gaussian import product
 from gibbs_jax.steps.selection import choose_priors, pick
 
 RUNGS = 4
 SPACING = 1.0, 2.5  # Its least and greatest values.
-ROWS_PER_PASS = 30
 MIN_PASSES, MAX_PASSES = 3, 16
 
 
-class Pairs(Update):
+class LocalPriors(Update):
     """Weighs some values of each element of `site`, with its own coefficient integrated out.
 
     An indicator's values are all weighed. A scale's are the rungs of a ladder on the log scale.
     The current value is on a random rung, so each rung was as likely to give that ladder.
     """
 
+    turn = 1  # The noise must fit the empty model before any predictor enters.
+
     @classmethod
-    def find(cls, site: Site, regression: Regression, given: Collection[str]) -> Pairs | None:
+    def find(cls, site: Site, regression: Regression, given: Collection[str]) -> LocalPriors | None:
         x = site.variable
         governed = [group for group in regression.groups if x in group.variables]
         if len(governed) != 1 or site.size < 2 or not is_elementwise(governed[0].nodes, x):
@@ -42,7 +45,7 @@ class Pairs(Update):
         if x in regression.data_variables | regression.precision.variables:
             return None
         values = value_range(site)
-        if values is not None and len(values) <= FEW_VALUES:
+        if values is not None and len(values) <= costs.FEW_VALUES:
             terms = touching(regression.others, site)
         elif site.kind == "real" and site.bounds and not any(x in b.variables for b in site.bounds):
             terms = bearing_on(regression.others, site)
@@ -65,7 +68,7 @@ class Pairs(Update):
         self.count = RUNGS if self.values is None else len(self.values)
         # Passes are cheap beside the joint draw of all coefficients, by about this factor.
         order = min(regression.rows, regression.size)
-        self.passes = min(max(order // ROWS_PER_PASS, MIN_PASSES), MAX_PASSES)
+        self.passes = min(max(order // costs.ROWS_PER_PASS, MIN_PASSES), MAX_PASSES)
         kind = "local scales" if self.values is None else "indicators"
         reason = (
             f"each element of {site.name} governs one coefficient of {regression.name}, "
@@ -84,7 +87,7 @@ class Pairs(Update):
             env.update(self.group.entries(z, env))
         return ()
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         regression, group, site = self.regression, self.group, self.site
         columns = dict(zip(regression.groups, evaluate(regression.columns, env), strict=True))
         fitted = sum(product(own.effects(env), matrix) for own, matrix in columns.items())

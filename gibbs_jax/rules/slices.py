@@ -3,21 +3,79 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
 from jax import Array, lax
+from numpyro import sample
 
 from gibbs_jax import random
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.problem.coordinates import Coordinates, constrain, unconstrain
+from gibbs_jax.problem.effects import is_effect, only_scales
+from gibbs_jax.problem.messages import Messages
 from gibbs_jax.problem.model import Env, Site, Term, log_density, touching
 from gibbs_jax.problem.plan import Block
-from gibbs_jax.rules.conjugate import Messages
-from gibbs_jax.rules.schedule import Schedule
-from gibbs_jax.rules.update import Flag, Memory, Update, names, sources
-from gibbs_jax.steps.elliptical import elliptical_slice_update
-from gibbs_jax.steps.gaussian import product
+from gibbs_jax.problem.problem import Problem, connected, dimension, sources
+from gibbs_jax.problem.schedule import Schedule
+from gibbs_jax.rules import costs
+from gibbs_jax.rules.examples import normal, zeros
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.rule import Declined, Example, Offer, Offers, Rule
+from gibbs_jax.rules.update import Flag, Memory, Update
 from gibbs_jax.steps.slice import discrete_slice_update, slice_update, tune_width
+
+
+def _offers(problem: Problem, planner: Planner) -> Offers:
+    real = [site for site in problem.open if site.kind == "real"]
+    yield Declined([s for s in problem.open if s not in real], "its elements are not real numbers")
+    effects = [site for site in problem.sites if is_effect(site)]
+
+    def is_better_alone(site: Site) -> bool:
+        # No one step size suits a funnel, so its scale is kept out of a Hamiltonian block.
+        is_neck = site.size == 1 and only_scales(site, effects, problem.terms)
+        many = site.size > costs.SLICED_ELEMENTS or is_effect(site)
+        return is_separable(problem, site) and (many or is_neck or is_cheap(problem, site))
+
+    alone = [site for site in real if is_better_alone(site)]
+    rest = connected([site for site in problem.open if site not in alone], problem.terms)
+    alone += [s for s, *others in rest if not others and is_separable(problem, s)]
+    for site in real:
+        cost = 0 if site in alone else 1 + _slice(problem, site).schedule.count
+        yield Offer([site], partial(_slice, problem, site), cost, "it is coupled to other elements")
+
+
+def _slice(problem: Problem, site: Site) -> Slice:
+    return problem.proved((Slice, site), partial(Slice, site, problem.terms))
+
+
+def is_separable(problem: Problem, site: Site) -> bool:
+    """Whether a site's elements are real, and independent given the other sites."""
+    return site.kind == "real" and _slice(problem, site).schedule.independent
+
+
+def is_cheap(problem: Problem, site: Site) -> bool:
+    """Whether a site's children add up to a few numbers, so that only its prior is foreign."""
+    return site.kind == "real" and _slice(problem, site).cheap
+
+
+def _discrete_offers(problem: Problem, planner: Planner) -> Offers:
+    for site in problem.open:
+        if site.kind == "integer":
+            yield Offer([site], partial(DiscreteSlice, site, problem.terms))
+        else:
+            yield Declined([site], "it is not discrete")
+
+
+def _coordinate_offers(problem: Problem, planner: Planner) -> Offers:
+    for site in problem.open:
+        build = partial(CoordinateSlice, site, problem.terms)
+        yield Offer(
+            [site], build, 2 + site.size, "each element takes its own passes over the terms"
+        )
 
 
 class Sliced(Update):
@@ -105,69 +163,62 @@ class DiscreteSlice(Sliced):
 
 
 class CoordinateSlice(Sliced):
-    """One unconstrained coordinate at a time. It needs no structure and no gradient."""
+    """One coordinate at a time. It needs no structure and no gradient, so it serves any site."""
 
-    def __init__(self, sites: Sequence[Site], terms: Sequence[Term], reason: str) -> None:
-        self.coordinates = Coordinates(sites, terms)
-        self.shape = (self.coordinates.size,)
-        self.blocks = [Block(names(sites), "slice", f"{reason}; one element at a time")]
+    def __init__(self, site: Site, terms: Sequence[Term]) -> None:
+        self.site, self.terms, self.shape = site, touching(terms, site), (dimension([site]),)
+        self.blocks = [Block((site.name,), "slice", "nothing else applies; one element at a time")]
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
-        def density(vector: Array) -> Array:
-            moved, jacobian = self.coordinates.at(vector, env)
-            return log_density(self.coordinates.terms, moved) + jacobian
+        site = self.site
+        if site.kind == "integer":
 
-        old = self.coordinates.flatten(env)
-        new = one_by_one(key, density, old, memory["width"])
-        env.update(self.coordinates.at(new, env)[0])
+            def density(x: Array) -> Array:
+                return log_density(self.terms, env | site.entries(x.reshape(site.shape)))
+
+            old = env[site.variable].ravel()
+            new = one_by_one(key, density, old, memory["width"], discrete_slice_update)
+            env[site.variable] = new.reshape(site.shape)
+        else:
+            coordinates = Coordinates([site], self.terms)
+            old = coordinates.flatten(env)
+            new = one_by_one(key, coordinates.density(env), old, memory["width"])
+            env.update(coordinates.at(new, env)[0])
         return self.tuned(memory, old, new, tune)
 
 
-def one_by_one(key: Array, density: Callable[[Array], Array], x: Array, width: Array) -> Array:
+def one_by_one(
+    key: Array,
+    density: Callable[[Array], Array],
+    x: Array,
+    width: Array,
+    kernel: Callable[..., Array] = slice_update,
+) -> Array:
     """Slice along each axis of a vector with a joint log density."""
     if x.size == 1:
-        return slice_update(key, lambda v: density(v[None]), x[0], width[0])[None]
+        return kernel(key, lambda v: density(v[None]), x[0], width[0])[None]
 
     def one(i: Array, x: Array) -> Array:
-        new = slice_update(
-            random.fold_in(key, i), lambda v: density(x.at[i].set(v)), x[i], width[i]
-        )
+        new = kernel(random.fold_in(key, i), lambda v: density(x.at[i].set(v)), x[i], width[i])
         return x.at[i].set(new)
 
     return lax.fori_loop(0, x.size, one, x)
 
 
-class Elliptical(Update):
-    """Elliptical slice sampling, which follows a Gaussian prior however correlated it is."""
+def _without_gradient(y: Any) -> None:
+    w, x = sample("w", dist.Dirichlet(np.full(3, 2.0))), normal("x", 2)
+    mean = lax.while_loop(lambda m: jnp.abs(m).max() > 1, lambda m: m / 2, w * x.sum())
+    sample("y", dist.Normal(mean, 0.3), obs=y)
 
-    reads_density = True
 
-    @classmethod
-    def find(cls, site: Site, terms: Sequence[Term]) -> Elliptical | None:
-        if site.family not in ("Normal", "MultivariateNormal") or site.weighted:
-            return None
-        if any(site.variable in node.variables for node in site.parameters.values()):
-            return None
-        return cls(site, [term for term in touching(terms, site) if term.place != site.place])
+def _count(y: Any) -> None:
+    count = sample("count", dist.Poisson(4.0).expand([2]))
+    sample("y", dist.Normal(count + 0.5 * count[::-1], 1), obs=y)
 
-    def __init__(self, site: Site, likelihood: Sequence[Term]) -> None:
-        self.site, self.likelihood = site, likelihood
-        reason = f"a Gaussian prior that is not conjugate to {sources(likelihood)}"
-        self.blocks = [Block((site.name,), "elliptical slice", reason)]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
-        site = self.site
-        prior = evaluate(dict(site.parameters), env)
-        first, second = random.split(key)
-        white = random.normal(first, site.shape)
-        if "scale" in prior:
-            noise = prior["scale"] * white
-        else:
-            noise = product(prior["scale_tril"], white[..., None])[..., 0]
-
-        def likelihood(x: Array) -> Array:
-            return log_density(self.likelihood, env | site.entries(x))
-
-        x = elliptical_slice_update(second, likelihood, env[site.variable], prior["loc"], noise)
-        env.update(site.entries(x))
-        return memory
+_COUNT = Example(_count, zeros(2), "count")
+RULE = Rule("slice", _offers, [Example(_without_gradient, zeros(3), "x")])
+DISCRETE = Rule("discrete-slice", _discrete_offers, [_COUNT])
+COORDINATES = Rule(
+    "coordinate-slice", _coordinate_offers, [Example(_without_gradient, zeros(3), "w"), _COUNT]
+)

@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jax import Array
 from jax.ops import segment_sum
+from numpyro import sample
 
 from gibbs_jax.analysis.algebra import split_scalar
 from gibbs_jax.analysis.degree import degrees
@@ -20,24 +24,46 @@ from gibbs_jax.analysis.reach import is_single, reaches
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.problem.model import Site, Term
-from gibbs_jax.rules.gaussian import SMALL_SITE
-from gibbs_jax.rules.quadratic import Quadratic
+from gibbs_jax.problem.model import Site, Term, touching
+from gibbs_jax.problem.problem import Problem, names, sources
+from gibbs_jax.problem.quadratic import Quadratic
+from gibbs_jax.rules import costs, examples
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Offers, Rule
+from gibbs_jax.rules.update import Update
 from gibbs_jax.steps.gaussian import product, times
 
-MAX_DESIGN = 100_000_000  # Elements of a dense design that may be formed once.
-MAX_EMPTINESS = 12  # Cells for each row, up to which two factors' cross-table is stored densely.
+
+def _offers(problem: Problem, planner: Planner) -> Offers:
+    terms, reduced = compress(problem.open, problem.terms)
+    sites = [site for site in problem.open if touching(reduced, site)]
+    reason = "it enters no normal likelihood with a fixed design and rows to spare"
+    yield Declined([site for site in problem.open if site not in sites], reason)
+    if reduced:
+        build = partial(_noted, sources(reduced), names(sites))
+        yield Offer(sites, build, easier=problem.rewritten(problem.sites, terms))
 
 
-def compress(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Term], list[str]]:
-    """The terms with those compressed that can be, and the names of their statements."""
+def _noted(statements: str, users: Sequence[str], updates: Sequence[Update]) -> Sequence[Update]:
+    """No site changes, so the updates need only a note in the plan."""
+    for update in updates:
+        for k, block in enumerate(update.blocks):
+            if set(users) & set(block.sites):
+                note = f"; {statements} enters by sufficient statistics"
+                update.blocks[k] = block._replace(reason=block.reason + note)
+                return updates
+    return updates
+
+
+def compress(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Term], list[Term]]:
+    """The terms with those compressed that can be, and what those were."""
     by_variable = {site.variable: site for site in sites}
-    result, compressed = [], []
+    result, reduced = [], []
     for term in terms:
         summary = _summary(term, by_variable, terms)
         result += [term] if summary is None else [t for t in summary if t.log.variables]
-        compressed += [] if summary is None else [term.place.name]
-    return result, compressed
+        reduced += [] if summary is None else [term]
+    return result, reduced
 
 
 def _summary(term: Term, sites: dict[Node, Site], terms: Sequence[Term]) -> list[Term] | None:
@@ -57,11 +83,11 @@ def _summary(term: Term, sites: dict[Node, Site], terms: Sequence[Term]) -> list
         return None
     residual = graph.trace(lambda r, w: jnp.ravel(r * jnp.sqrt(w)), term.residual, weight)
     scalar = scalar or graph.trace(lambda: jnp.ones(()))
-    found = {x: reaches([residual], [x])[0] for x in used if x.size > SMALL_SITE}
+    found = {x: reaches([residual], [x])[0] for x in used if x.size > costs.SMALL_SITE}
     groups = {x: reach[0] for x, reach in found.items() if reach and is_single(reach)}
     columns = [x for x in used if x not in groups]
     sparse = [x for x in columns if found.get(x) is not None]
-    if sparse or rows * sum(x.size for x in columns) > MAX_DESIGN:
+    if sparse or rows * sum(x.size for x in columns) > costs.DESIGN:
         return None
     if not groups:
         triangle, target, rest = _kept(graph.trace(lambda: _by_rotation(residual, columns)))
@@ -137,7 +163,7 @@ def _cross_table(
         left = left + c * fits[-1][i]
     pairs = []
     for (i, c, rows), (j, d, cols) in itertools.combinations(factors, 2):
-        dense = rows * cols <= MAX_EMPTINESS * len(left)
+        dense = rows * cols <= costs.CELLS_PER_ROW * len(left)
         pairs.append(
             segment_sum(c * d, i * cols + j, rows * cols).reshape(rows, cols)
             if dense
@@ -171,3 +197,12 @@ def _sum_of_squares(table: dict, groups: Sequence[Array], columns: Sequence[Arra
         else:  # This way round, the product is shared with the later factor's draw.
             parts.append(2 * b * product(a, pair))
     return parts
+
+
+def _regression(y: Any) -> None:
+    mean = examples.normal("alpha") + examples.design(12, 3) @ examples.normal("beta", 3)
+    sample("y", dist.Normal(mean, examples.sd("s")), obs=y)
+
+
+EXAMPLES = [Example(_regression, examples.zeros(12), "beta")]
+RULE = Rule("sufficient-statistics", _offers, EXAMPLES, Kind.REWRITE)

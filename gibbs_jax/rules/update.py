@@ -1,8 +1,8 @@
-"""What every update offers the sweep."""
+"""The one protocol of everything that moves sites in a derived sweep, and ways to combine it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,8 @@ class Update:
     tunes = False
     reads_density = False  # Whether it needs a start of finite density, as no closed form does.
     starts = 0  # How many starting points, the same for all chains, `start` wants to see.
+    turn = 0  # Among the updates of one problem, those of a lower turn run earlier.
+    hidden: tuple[str, ...] = ()  # The sites that it leaves out of date until `restore` is called.
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         """The first memory. `starts` stacks valid points, and the update may move `env`."""
@@ -38,6 +40,9 @@ class Update:
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         raise NotImplementedError
+
+    def restore(self, key: Array, env: Env) -> None:
+        """Draw the hidden sites given the others."""
 
     def report(self, memory: Memory) -> dict[str, Array]:
         return {}
@@ -51,6 +56,8 @@ class Conditional(Update):
 
     sites: Sequence[Site]
     terms: Sequence[Term]
+    integrable = False  # Whether `log_marginal` is known.
+    slows_others = False  # Whether other sites are expected to mix slowly given these.
 
     def draw(self, key: Array, env: Env) -> Env:
         raise NotImplementedError
@@ -77,6 +84,8 @@ class Series(Update):
         self.tunes = any(update.tunes for update in self.updates)
         self.reads_density = any(update.reads_density for update in self.updates)
         self.starts = max((update.starts for update in self.updates), default=0)
+        self.turn = max((update.turn for update in self.updates), default=0)
+        self.hidden = tuple(name for update in self.updates for name in update.hidden)
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         pairs = zip(self.updates, keys_for(key, self.updates), strict=True)
@@ -89,20 +98,77 @@ class Series(Update):
         triples = zip(self.updates, keys_for(key, self.updates), memory, strict=True)
         return [update(own_key, env, own, tune) for update, own_key, own in triples]
 
+    def restore(self, key: Array, env: Env) -> None:
+        hiding = [update for update in self.updates if update.hidden]
+        for update, own in zip(hiding, keys_for(key, hiding), strict=True):
+            update.restore(own, env)
+
     def report(self, memory: Memory) -> dict[str, Array]:
         pairs = zip(self.updates, memory, strict=True)
         return {name: x for update, own in pairs for name, x in update.report(own).items()}
 
 
+class Redrawn(Series):
+    """Restores what it hides at once, for the sake of the updates that follow."""
+
+    def __init__(self, updates: Iterable[Update]) -> None:
+        super().__init__(updates)
+        self.hidden = ()
+
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
+        first, second = random.split(key)
+        memory = super().__call__(first, env, memory, tune)
+        self.restore(second, env)
+        return memory
+
+
+class Rewrite(Series):
+    """Runs the updates of an easier problem, and leaves the sites as the model spells them.
+
+    A hidden site is absent from the environment, so `enter` and `leave` must pass it over. The
+    sites named in `needs` are never hidden.
+    """
+
+    def __init__(self, updates: Iterable[Update], needs: Collection[str] = ()) -> None:
+        super().__init__(Redrawn([u]) if set(needs) & set(u.hidden) else u for u in updates)
+
+    def enter(self, env: Env) -> None:
+        """Add the easier problem's own variables."""
+
+    def leave(self, env: Env) -> None:
+        """Work out the model's sites from them."""
+
+    def start(self, key: Array, env: Env, starts: Env) -> Memory:
+        entered: Env = {}
+
+        def enter(*values: Array) -> list[Array]:
+            entered.update(zip(starts, values, strict=True))
+            self.enter(entered)
+            return list(entered.values())
+
+        stacked = jax.vmap(enter)(*starts.values()) if self.starts else []
+        self.enter(env)
+        before = dict(env)
+        memory = super().start(key, env, dict(zip(entered, stacked, strict=True)))
+        if any(env[node] is not value for node, value in before.items()):
+            self.leave(env)  # Otherwise it would only round the user's starting values.
+        return memory
+
+    def refresh(self, env: Env, memory: Memory) -> Memory:
+        self.enter(env)
+        return super().refresh(env, memory)
+
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
+        self.enter(env)
+        memory = super().__call__(key, env, memory, tune)
+        self.leave(env)
+        return memory
+
+    def restore(self, key: Array, env: Env) -> None:
+        self.enter(env)
+        super().restore(key, env)
+        self.leave(env)
+
+
 def keys_for(key: Array, users: Sequence[Any]) -> list[jax.Array]:
     return [key] * len(users) if len(users) < 2 else list(random.split(key, len(users)))
-
-
-def names(sites: Iterable[Site]) -> tuple[str, ...]:
-    return tuple(site.name for site in sites)
-
-
-def sources(terms: Iterable[Term], *own: Site) -> str:
-    """Which other statements some terms come from, in words."""
-    found = [n for n in dict.fromkeys(t.place.name for t in terms) if n not in names(own)]
-    return ", ".join(found[:4]) + (f" and {len(found) - 4} more" if len(found) > 4 else "")

@@ -15,17 +15,17 @@ from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.problem.coordinates import Coordinates
 from gibbs_jax.problem.model import Env, Site, bearing_on, log_density
 from gibbs_jax.problem.plan import Block
-from gibbs_jax.rules.following import Following
+from gibbs_jax.problem.problem import names
+from gibbs_jax.rules import costs
+from gibbs_jax.rules.following import PartlyCentred
 from gibbs_jax.rules.regression import Regression
-from gibbs_jax.rules.selection import Pairs
-from gibbs_jax.rules.update import Memory, Update, names
+from gibbs_jax.rules.selection import LocalPriors
+from gibbs_jax.rules.update import Flag, Memory, Update
 from gibbs_jax.steps.cell import UNIFORMS, slice_in_cell
 from gibbs_jax.steps.collapsed import ByColumns, ByRows, BySpectrum, gram
 from gibbs_jax.steps.gaussian import product
 
-MAX_ORDER = 3000  # Of a matrix that is factorised.
 MAX_SCALES = 8
-MAX_BESIDE_SPECTRUM = 64
 MIRRORED = 0.85  # The share of moves that are overrelaxed.
 CELL = 4.0  # How far a scale can move in one update, on the log scale.
 # A coefficient's load is its prior variance over the variance of its estimate from the data. A
@@ -44,8 +44,10 @@ class Collapsed(Update):
     are, so it is made for the centre of a random cell, within which they then stay.
     """
 
+    turn = 1
+
     def __init__(
-        self, regression: Regression, sites: Sequence[Site], pairs: Sequence[Pairs]
+        self, regression: Regression, sites: Sequence[Site], pairs: Sequence[LocalPriors]
     ) -> None:
         # Local scales follow the global ones, whose steps then shrink unless they overshoot.
         self.mirrored = MIRRORED if pairs else 0.0
@@ -56,7 +58,7 @@ class Collapsed(Update):
             self.wide
             and not first.shape.variables | columns.variables
             and first.site.size >= regression.rows
-            and regression.size - first.site.size <= MAX_BESIDE_SPECTRUM
+            and regression.size - first.site.size <= costs.BORDER
         )
         # With rows to spare, the noise mixes well given the coefficients and at less cost.
         used = regression.precision.variables if self.wide else frozenset()
@@ -71,7 +73,7 @@ class Collapsed(Update):
         self.moving = frozenset(site.variable for site in self.scales)
         self.coordinates = Coordinates(self.scales, regression.others)
         # In the wide form, local scales that moved too would cost a pass over the design each try.
-        found = (Following.find(p.site, p.group, self.moving) for p in pairs if not self.wide)
+        found = (PartlyCentred.find(p.site, p.group, self.moving) for p in pairs if not self.wide)
         self.following = next(filter(None, found), None)
         local = [self.following.site] if self.following else []
         self.terms = bearing_on(regression.others, *self.scales, *local)
@@ -91,7 +93,7 @@ class Collapsed(Update):
             )
         ]
 
-    def __call__(self, key: Array, env: Env, memory: Memory, tune: bool) -> Memory:
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         regression, groups = self.regression, self.regression.groups
         size, eps = regression.size, float(jnp.finfo(jnp.result_type(float)).eps)
         normal_key, uniform_key = random.split(key)

@@ -1,7 +1,6 @@
 """Comparing what is read and derived from a model with NumPyro's own log density."""
 
 import itertools
-from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -14,10 +13,11 @@ from numpyro.distributions.transforms import biject_to
 from numpyro.infer.util import log_density
 from scipy import special, stats
 
-from gibbs_jax.derive import planner
+from gibbs_jax.problem.problem import Problem
 from gibbs_jax.reading.arguments import snapshot
 from gibbs_jax.reading.reader import read_model
-from gibbs_jax.rules import centring, conjugate, gaussian, sufficient
+from gibbs_jax.rules import DEFAULT, Declined, centring, conjugate, family, gaussian, sufficient
+from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.update import Conditional
 
 
@@ -39,6 +39,14 @@ def assert_parallel(found, expected, what):
         rounding = 1e4 * jnp.finfo(jnp.result_type(float)).eps ** 0.85
         size = 1 + np.abs(expected[finite]).max()
         assert np.ptp(gaps) <= rounding * size, f"{what}: {found}, not {expected}"
+
+
+def planner(textbook=False):
+    return Planner.of(DEFAULT, {}, {}, textbook)
+
+
+def textbook_updates(problem):
+    return planner(textbook=True).plan(problem)
 
 
 class Oracle:
@@ -93,16 +101,17 @@ class Oracle:
         if terms != self.model.terms:
             found = [_sum(terms, point) for point in self.points]
             assert_parallel(found, map_list(self.reference, self.points), "compressed terms")
-        updates = planner.plan(self.model, (), (), True).sweep
+        updates = textbook_updates(Problem.of(self.model))
         for update in updates:
             self._check_update(update, self.sites, self.points, self.reference)
         return [block for update in updates for block in update.blocks]
 
     def check_centred(self):
         """Likewise with non-centred effects centred. Returns whether there were any."""
-        sites, terms, scalings = centring.centre(self.sites, self.model.terms, ())
-        if not scalings:
+        *_, offer = centring.RULE.offers(Problem.of(self.model), planner())
+        if isinstance(offer, Declined):
             return False
+        sites, terms, scalings = offer.easier.sites, offer.easier.terms, offer.build([]).scalings
         points, found = [dict(point) for point in self.points], []
         for point in points:
             jacobian = 0
@@ -111,9 +120,7 @@ class Oracle:
                 jacobian += np.log(np.broadcast_to(fold(scale, point), effect.shape)).sum()
             found.append(_sum(terms, point) + jacobian)
         assert_parallel(found, map_list(self.reference, self.points), "centred terms")
-        for update in planner.plan(
-            replace(self.model, sites=sites, terms=terms), (), (), True
-        ).sweep:
+        for update in textbook_updates(offer.easier):
             if isinstance(update, gaussian.Gaussian):
                 self._check_update(update, sites, points, lambda point: _sum(terms, point))
         return True
@@ -212,7 +219,7 @@ def _normalised(update, traced, joint):
             return joint(point) - special.logsumexp(np.nan_to_num(logs, nan=-np.inf))
 
         return by_counting
-    if isinstance(update, gaussian.Gaussian) and update.is_chain:
+    if isinstance(update, gaussian.Gaussian) and update.integrable:
 
         def moments(env):
             factor = update.factorised(env)
@@ -227,7 +234,7 @@ def _normalised(update, traced, joint):
             return -(gap @ np.linalg.solve(covariance, gap) + np.linalg.slogdet(covariance)[1]) / 2
 
         return normal
-    if not isinstance(update, conjugate.Conjugate) or not update.integrable:
+    if not isinstance(update, family.ExponentialFamily) or not update.integrable:
         return None
     if isinstance(update, conjugate.Dirichlet):
         concentration = traced(update.concentration)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from derive.oracle import planner
 from monte_carlo import assert_mean
 from numpyro import sample
 
@@ -91,8 +92,8 @@ def test_a_rate_of_zero_does_not_spoil_gradients(latent):
         z = sample("z", dist.Bernoulli(0.5).expand([200])) if latent else present
         sample("y", dist.Poisson(z * jax.nn.softplus(b[0] + b[1] * x)), obs=y)
 
-    sweep = PlannedSweep(read_model(model, {}, ()), {}, {}, textbook=False)
-    (fitted,) = sweep.updates.sweep
+    sweep = PlannedSweep(read_model(model, {}, ()), {}, {}, planner())
+    (fitted,) = sweep.series.updates[0].updates if latent else sweep.series.updates
     assert np.isfinite(jax.jit(jax.grad(fitted.density({})))(np.ones(2))).all()
 
 
@@ -130,7 +131,7 @@ def test_a_variance_that_overflows_keeps_its_log():
         variance = sample("variance", dist.InverseGamma(0.001, 0.001).expand([50]))
         sample("y", dist.Normal(0, jnp.sqrt(variance[0])), obs=np.ones(3))
 
-    sweep = PlannedSweep(read_model(model, {}, ()), {}, {}, textbook=False)
+    sweep = PlannedSweep(read_model(model, {}, ()), {}, {}, planner())
     key = jax.random.key(0)
     state = jax.jit(lambda: sweep.step(key, sweep.init(key), False))()
     assert np.isinf(state["variance"]).any()

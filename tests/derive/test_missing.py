@@ -6,13 +6,13 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from derive.numpy_only import as_numpy, fold
-from derive.oracle import Oracle, assert_parallel, check
+from derive.oracle import Oracle, assert_parallel, check, textbook_updates
 from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 
 import gibbs_jax as gj
-from gibbs_jax.derive import planner
 from gibbs_jax.problem.model import log_density
+from gibbs_jax.problem.problem import Problem
 
 X = np.array([0.5, 1.0, 2.0, 1.5])
 GAPPY = np.array([1.0, np.nan, 3.0, 0.0])
@@ -247,7 +247,7 @@ def test_padding_of_a_gamma_site_gets_a_proper_law():
         with plate("rows", 4), handlers.mask(mask=SEEN):
             sample("y", dist.Poisson(sample("rate", dist.Gamma(2, 2))), obs=FILLED)
 
-    (update,) = planner.plan(Oracle(model).model, (), (), True).sweep
+    (update,) = textbook_updates(Problem.of(Oracle(model).model))
     shape, rate = as_numpy(lambda: update.parameters({})[:2])()
     assert shape.tolist() == [3, 1, 5, 2] and rate.tolist() == [3, 1, 3, 3]
 

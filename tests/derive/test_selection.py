@@ -12,7 +12,7 @@ from numpyro import deterministic, factor, sample
 from scipy.special import betaln, softmax
 
 import gibbs_jax as gj
-from gibbs_jax.rules import selection, wide
+from gibbs_jax.rules import costs, selection, wide
 from gibbs_jax.steps import cell, collapsed
 
 
@@ -251,7 +251,7 @@ def test_coefficients_that_fit_every_row_exactly_still_mix():
 
     inverse = np.linalg.pinv(data["X"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wide, "MAX_BESIDE_SPECTRUM", -1)  # The diagonalised form is never troubled.
+        patch.setattr(costs, "BORDER", -1)  # The diagonalised form is never troubled.
         fit = gj.sample(0, model, data, num_samples=4000, num_chains=1, progress=False)
     assert fit.sampler.plan.methods("beta") == ["collapsed regression, 4 by 4"]
     sd = np.sqrt(1 - np.diag(inverse @ data["X"]))

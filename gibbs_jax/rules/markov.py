@@ -1,171 +1,67 @@
-"""Discrete sites with few values: enumeration, and forward filtering for Markov chains."""
+"""Forward filtering and backward sampling, for discrete elements that are coupled along paths."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array, lax
+from numpyro import sample
 
-from gibbs_jax import random
 from gibbs_jax.analysis.coupling import Coupling
 from gibbs_jax.analysis.operations import moved, rearranged, steering
-from gibbs_jax.analysis.reach import Reach, is_known, reaches, table
+from gibbs_jax.analysis.reach import is_known, reaches, table
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, evaluate
-from gibbs_jax.problem.model import Env, Role, Site, Term, touching, with_safe_logs
+from gibbs_jax.problem.model import Env, Site, Term
 from gibbs_jax.problem.plan import Block
-from gibbs_jax.rules.schedule import Schedule, add_up
-from gibbs_jax.rules.update import Conditional, names
+from gibbs_jax.problem.problem import Problem, connected, names
+from gibbs_jax.problem.schedule import add_up
+from gibbs_jax.rules import costs
+from gibbs_jax.rules.enumeration import tabulate, terms_for, unreached, value_range
+from gibbs_jax.rules.examples import zeros
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Offers, Rule
+from gibbs_jax.rules.update import Conditional
 from gibbs_jax.steps import markov
 
-MAX_TABLE = 20_000_000  # Values times rows that one enumeration may evaluate, past a few values.
-FEW_VALUES = 8  # Up to here each value gets code of its own, in which indexing becomes a lookup.
-MAX_STATES = 64
+
+def _offers(problem: Problem, planner: Planner) -> Offers:
+    yield Declined([site for site in problem.open if site.kind != "integer"], "it is not discrete")
+    for group in connected([s for s in problem.open if s.kind == "integer"], problem.terms):
+        yield (whole := _offer(group, problem.terms))
+        if len(group) > 1 and (isinstance(whole, Declined) or whole.cost > 1):
+            yield from (_offer([site], problem.terms) for site in group)
 
 
-def value_range(site: Site) -> range | None:
-    """Every value that any element can take, if that is known."""
-    if site.kind != "integer" or len(site.bounds) < 2 or not all(b.known for b in site.bounds):
-        return None
-    low, high = fold(site.bounds)
-    return range(int(low.min()), int(high.max()) + 1) if np.isfinite(high - low).all() else None
-
-
-def _terms_for(sites: Sequence[Site], terms: Sequence[Term]) -> list[Term]:
-    """Without the guards of sites whose elements all share the enumerated range."""
-    uniform = {s.name for s in sites if not any(np.ptp(fold(bound)) for bound in s.bounds)}
-    found = with_safe_logs(touching(terms, *sites))
-    return [t for t in found if t.role != Role.SUPPORT or t.place.name not in uniform]
-
-
-def _tabulate(
-    logs: list[Node], sites: Sequence[Site], values: range, env: Env, total: Callable[..., Array]
-) -> Array:
-    """`total(logs, env)` with all the sites' elements at each value in turn, stacked."""
-    if len(values) > FEW_VALUES:
-
-        def at(value: Array) -> Array:
-            return total(logs, env | {s.variable: jnp.full(s.shape, value) for s in sites})
-
-        rows = max(node.size for node in logs)
-        table = lax.map(at, jnp.arange(values.start, values.stop), batch_size=1 + 100_000 // rows)
-    else:
-        table = jnp.stack([total(_fixed_at(logs, sites, value), env) for value in values])
-    return jnp.where(jnp.isnan(table), -jnp.inf, table)
-
-
-def _fixed_at(logs: list[Node], sites: Sequence[Site], value: int) -> list[Node]:
-    full = {s.variable: graph.trace(lambda s=s: jnp.full(s.shape, value, int)) for s in sites}
-    return graph.replace(logs, full, _with_one_index)
-
-
-def _with_one_index(node: Node) -> Node:
-    """A gather of the same index throughout is a broadcast."""
-    if node.op != "gather" or not node.inputs[1].known or not moved(node):
-        return node
-    dims, index = node.params["dimension_numbers"], fold(node.inputs[1])
-    rows = index.reshape(-1, index.shape[-1])
-    if dims.operand_batching_dims or len(rows) < 2 or np.ptp(rows, axis=0).any():
-        return node
-
-    def once(x: Array) -> Array:
-        at = rows[0].reshape((1,) * (index.ndim - 1) + (-1,))
-        taken = lax.gather(x, at, dims, node.params["slice_sizes"], mode="clip")
-        return jnp.broadcast_to(taken, node.shape)
-
-    return graph.trace(once, node.inputs[0])
-
-
-class Enumeration(Conditional):
-    """Weighs every value of each element. The draw is exact where they are independent."""
-
-    reads_density = True
-
-    @classmethod
-    def find(cls, site: Site, terms: Sequence[Term]) -> Enumeration | None:
-        values = value_range(site)
-        if values is None:
-            return None
-        own = _terms_for([site], terms)
-        rows = max((term.log.size for term in own), default=site.size)
-        cheap = len(values) <= MAX_STATES or len(values) * rows <= MAX_TABLE
-        return cls(site, own, values) if cheap else None
-
-    def __init__(self, site: Site, terms: Sequence[Term], values: range) -> None:
-        self.sites, self.terms, self.values = [site], terms, values
-        self.schedule = Schedule(site, terms)
-        reason = f"{len(values)} possible values{self.schedule.describe()}"
-        self.blocks = [Block((site.name,), "enumeration", reason, self.schedule.independent)]
-
-    def weights(self, env: Env, colour: Array | int = 0) -> Array:
-        """Log weights, with the values along the first axis."""
-        schedule, (site,) = self.schedule, self.sites
-        if schedule.independent and self.terms:
-            logs = [term.log for term in self.terms]
-            return _tabulate(
-                logs, [site], self.values, env, lambda n, e: schedule.by_element(e, 0, n)
-            )
-
-        def at(value: Array) -> Array:
-            new = jnp.full(site.shape, value)
-            trial = schedule.choose(colour, new, env.get(site.variable, new))
-            return schedule.by_element(env | {site.variable: trial}, colour)
-
-        table = lax.map(at, jnp.arange(self.values.start, self.values.stop))
-        return jnp.where(jnp.isnan(table), -jnp.inf, table)
-
-    def draw(self, key: Array, env: Env) -> Env:
-        x = self.sites[0].variable
-
-        def update(key: Array, colour: Array | int, old: Array) -> Array:
-            chosen = random.categorical(key, self.weights(env | {x: old}, colour), axis=0)
-            new = jnp.where(chosen < 0, old, chosen.astype(x.dtype) + self.values.start)
-            return self.schedule.choose(colour, new, old)
-
-        return {
-            x: self.schedule.run(key, update, env.get(x, jnp.full(x.shape, self.values.start, int)))
-        }
-
-    def log_density(self, env: Env) -> Array:
-        chosen = env[self.sites[0].variable] - self.values.start
-        return jnp.take_along_axis(self.weights(env), chosen[None], axis=0).sum()
-
-    def log_marginal(self, env: Env) -> Array:
-        weights = self.weights(env)
-        top = lax.stop_gradient(weights.max(axis=0))
-        total = jnp.sum(top + jnp.log(jnp.exp(weights - top).sum(axis=0)))
-        if self.schedule.one_by_one:
-            return total
-        return total + _unreached(self.terms, self.schedule.reaches, self.sites, self.values, env)
+def _offer(sites: Sequence[Site], terms: Sequence[Term]) -> Offer | Declined:
+    values = value_range(sites[0])
+    if values is None or any(value_range(site) != values for site in sites):
+        return Declined(sites, "its elements share no known finite range")
+    own, size = terms_for(sites, terms), sum(site.size for site in sites)
+    found = reaches([term.log for term in own], [site.variable for site in sites])
+    coupling = Coupling.of(found, size) if all(map(is_known, found)) else None
+    paths = None if coupling is None or coupling.independent else coupling.paths()
+    if paths is None:
+        return Declined(sites, "its elements are not coupled along paths")
+    tables, padding = paths.size * len(values) ** 2, paths.size / size
+    cost = max(len(values) / costs.STATES, tables / (10 * costs.TABLE), padding / 4)
+    reason = f"{len(values)} states on {len(paths)} paths of up to {paths.shape[1]} steps"
+    build = partial(MarkovChains, sites, own, found, paths, values)  # type: ignore[arg-type]
+    return Offer(sites, build, cost, reason)
 
 
 class MarkovChains(Conditional):
     """Elements that are coupled only along paths, whichever sites they belong to."""
 
-    reads_density = True
-
-    @classmethod
-    def find(cls, sites: Sequence[Site], terms: Sequence[Term]) -> MarkovChains | None:
-        values = value_range(sites[0])
-        if (
-            values is None
-            or len(values) > MAX_STATES
-            or any(value_range(s) != values for s in sites)
-        ):
-            return None
-        own, size = _terms_for(sites, terms), sum(site.size for site in sites)
-        found = reaches([term.log for term in own], [site.variable for site in sites])
-        coupling = Coupling.of(found, size) if all(map(is_known, found)) else None
-        paths = None if coupling is None or coupling.independent else coupling.paths()
-        if paths is None or paths.size > 4 * size or paths.size * len(values) ** 2 > 10 * MAX_TABLE:
-            return None
-        return cls(sites, own, found, paths, values)  # type: ignore[arg-type]
+    reads_density = integrable = slows_others = True
 
     def __init__(
         self,
@@ -211,7 +107,7 @@ class MarkovChains(Conditional):
         unary = jnp.zeros((len(self.values), *self.paths.shape))
         for owners, logs in alike.values():
             # Fused with the rearrangement that follows, the terms would not be vectorised.
-            rows = lax.optimization_barrier(_tabulate(logs, self.sites, self.values, env, total))
+            rows = lax.optimization_barrier(tabulate(logs, self.sites, self.values, env, total))
             unary += jax.vmap(partial(_added, owners=owners, shape=self.paths.shape))(rows)
         return jnp.moveaxis(unary, 0, -1)
 
@@ -242,7 +138,7 @@ class MarkovChains(Conditional):
         states, (count, length) = len(self.values), self.paths.shape
         log, links = self.pairs[0]
         whole = np.array_equal(np.sort(links[links >= 0]), np.arange(count * (length - 1)))
-        if len(self.pairs) > 1 or not whole or states**3 * log.size > 10 * MAX_TABLE:
+        if len(self.pairs) > 1 or not whole or states**3 * log.size > 10 * costs.TABLE:
             return None
         own = frozenset(site.variable for site in self.sites)
         tables: list[Node] = []
@@ -276,23 +172,7 @@ class MarkovChains(Conditional):
 
     def log_marginal(self, env: Env) -> Array:
         total = markov.log_normalizer(self._unary(env), self._pair(env)).sum()
-        return total + _unreached(self.terms, self.reaches, self.sites, self.values, env)
-
-
-def _unreached(
-    terms: Sequence[Term], found: Sequence[Reach], sites: Sequence[Site], values: range, env: Env
-) -> Array:
-    """The sum of the terms' elements that depend on no label, such as rows whose label is known."""
-    total = jnp.zeros(())
-    env = env | {site.variable: jnp.full(site.shape, values.start, int) for site in sites}
-    for term, reach in zip(terms, found, strict=True):
-        if reach is None or any(slot.known and np.all(fold(slot) >= 0) for slot in reach):
-            continue
-        value, slots = evaluate((term.log, reach), env)
-        for slot in slots:
-            value = jnp.where(slot < 0, value, 0)
-        total += jnp.sum(value)
-    return total
+        return total + unreached(self.terms, self.reaches, self.sites, self.values, env)
 
 
 def _added(values: Array, owners: np.ndarray, shape: tuple[int, ...]) -> Array:
@@ -319,3 +199,14 @@ def _positions(node: Node, own: frozenset[Node], tables: list[Node]) -> Node | N
 
 def _needs_only(node: Node, own: frozenset[Node]) -> bool:
     return node.variables <= own and graph.is_concrete(node)
+
+
+def _hidden_chain(y: Any) -> None:
+    move = sample("move", dist.Dirichlet(np.array([[3.0, 1], [1, 2]])))
+    z = [sample("z0", dist.Categorical(np.array([0.3, 0.7])))]
+    for t in range(1, 4):
+        z.append(sample(f"z{t}", dist.Categorical(move[z[-1]])))
+    sample("y", dist.Normal(2.0 * jnp.stack(z), 1), obs=y)
+
+
+RULE = Rule("markov-chain", _offers, [Example(_hidden_chain, zeros(4), "z1")], Kind.CONDITIONAL)

@@ -1,0 +1,35 @@
+"""The cost model: every size at which one method stops paying and another takes over.
+
+A rule divides a size by its figure here to get its offer's cost, so at the figure the two methods
+should be about equally fast. The name in brackets is the comparison that shows it, in
+`experiments/benchmark_costs.py`, which forces each side in turn.
+"""
+
+# Between rules.
+FITTED_DIMENSIONS = 32  # [fitted] Above, an independent proposal is seldom accepted.
+LABELS_PER_DIMENSION = 40  # [labels] Below, the summed-out posterior is far from normal.
+HAMILTONIAN_DIMENSIONS = 32  # [hamiltonian] Above, NUTS beats a dense metric.
+ELLIPTICAL_DIMENSIONS = 16  # [elliptical] Below, other general kernels are as good.
+SLICED_ELEMENTS = 16  # [sliced] Above, independent elements are better sliced than moved jointly.
+POLYA_GAMMA_TRIALS = 4  # [trials] A Polya-Gamma draw costs as much as its row's trials.
+INTERWOVEN_PARENT = 4  # [parent] Elements of a parent, each of which takes a pass over the data.
+INTERWOVEN_EFFECTS = 32  # [effects] More non-normal effects inform their scale well by themselves.
+DENSE_GAUSSIAN = 1500  # [dense] Elements of a dense precision that is factorised in each sweep.
+
+# Between the layouts of one rule.
+SMALL_SITE = 16  # [border] A Gaussian site up to this size joins the dense border.
+BORDER = 64  # [border] Elements of that border.
+CLUSTER = 8  # [cluster] Elements of each of many independent Gaussian groups.
+BANDWIDTH = 12  # [band]
+SPARSE_AS_DENSE = 200  # [colours] Above, an irregular sparse precision is drawn by colours.
+CELLS_PER_ROW = 12  # [table] Up to here, two crossed factors' table is stored densely.
+FEW_VALUES = 8  # [values] Up to here each value of a label gets code of its own.
+ROWS_PER_PASS = 30  # [passes] The order of a collapsed regression, for each pass over local scales.
+
+# Limits on compile time and memory.
+FIXED_TERMS = 40  # Finding a precision's fixed matrices traces every term four times.
+SHARED_WARMUP = 50_000  # With larger terms, proposals wasted in warm-up outweigh a compilation.
+STATES = 64  # A Markov chain's tables hold the square of this for each step.
+TABLE = 20_000_000  # Elements of a table that is made in every sweep: 160 MB.
+DESIGN = 100_000_000  # Elements of a dense design that is made once: 800 MB.
+FACTORISED = 3000  # The order of a collapsed regression's matrix: 72 MB.

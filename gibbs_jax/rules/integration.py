@@ -1,0 +1,152 @@
+"""Integrating sites out: any exact conditional whose normalising constant is known.
+
+The terms that touch the sites give way to one, their integral. What remains is an ordinary problem
+for any rule. The sites are drawn again from their conditional before anything else reads them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import sample
+
+from gibbs_jax.analysis.gradients import NO_GRADIENT, is_differentiable
+from gibbs_jax.engine import graph
+from gibbs_jax.problem.model import Env, Role, Site, Term, touching
+from gibbs_jax.problem.problem import Problem, dimension, names
+from gibbs_jax.rules import costs, fitted
+from gibbs_jax.rules.examples import normal, sd, zeros
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.rule import POOR, Declined, Example, Offer, Offers, Rule
+from gibbs_jax.rules.update import Conditional, Rewrite, Update, keys_for
+
+
+def _offers(problem: Problem, planner: Planner) -> Offers:
+    exact, others = planner.conditionals(problem)
+    yield Declined(others, "its conditional has no closed form")
+    usable = []
+    for update in exact:
+        own = [site for site in problem.open if any(site.name in b.sites for b in update.blocks)]
+        if not (isinstance(update, Conditional) and update.integrable):
+            yield Declined(own, "its conditional's normalising constant is not known")
+        elif any(s.variable in b.variables for s in own for t in problem.sites for b in t.bounds):
+            yield Declined(own, "it bounds another site")
+        else:
+            usable.append(update)
+
+    def is_forced(update: Conditional) -> bool:
+        return any(RULE.id in planner.force.get(site.name, ()) for site in update.sites)
+
+    wanted = [*filter(is_forced, usable)] or [update for update in usable if update.slows_others]
+    chosen: list[Conditional] = []
+    for update in usable:
+        if update not in wanted:
+            yield Declined(update.sites, "the other sites are expected to mix well beside it")
+        elif any(touching(update.terms, *other.sites) for other in chosen):
+            yield Declined(update.sites, "it is coupled to a site that is integrated out instead")
+        else:
+            chosen.append(update)
+    if chosen:
+        easier = integrated(problem, chosen)
+        cost, reason = _cost(easier, fitted.without_closed_form(problem, planner))
+        yield Offer(easier.integrated, partial(Integrated, chosen), cost, reason, easier)
+
+
+def _cost(easier: Problem, hard: Sequence[Site]) -> tuple[float, str]:
+    """`hard` sites would take several passes over their terms in each sweep as it is."""
+    if not easier.open:
+        return POOR, "no site would be left"
+    cost, reason = fitted.cost_of(easier)
+    labels = sum(site.size for site in easier.integrated if site.kind == "integer")
+    if cost > 1 or hard or not labels:
+        return cost, f"what remains would suit no fitted proposal, as {reason}"
+    size = dimension(easier.open)
+    return costs.LABELS_PER_DIMENSION * size / labels, f"{labels} labels are few for {size} others"
+
+
+def integrated(problem: Problem, conditionals: Sequence[Conditional]) -> Problem:
+    """The problem with the sites of some conditionals, which share no term, integrated out."""
+    gone = [site for each in conditionals for site in each.sites]
+    merged = touching(problem.terms, *gone)
+    lost = {term.place.name for term in merged}
+    # A site whose prior is now a part of the integral has no family that a rule could rely on.
+    sites = [
+        replace(site, family="", parameters={}) if site.name in lost else site
+        for site in problem.sites
+        if site not in gone
+    ]
+    terms = [term for term in problem.terms if term not in merged]
+    terms += filter(None, (_integral(each, sites) for each in conditionals))
+    return problem.rewritten(sites, terms, integrated=gone)
+
+
+def _integral(conditional: Conditional, sites: Sequence[Site]) -> Term | None:
+    logs = [term.log for term in conditional.terms]
+    own = {site.variable for site in conditional.sites}
+    used = [node for node in graph.ancestors(logs) if node.op == "variable" and node not in own]
+    if not used:
+        return None
+    inputs = [*used, *(log for site in sites if site.variable in used for log in site.logs)]
+
+    def log_marginal(*values: Array) -> Array:
+        return conditional.log_marginal(dict(zip(inputs, values, strict=True)))
+
+    op = (
+        "integral"
+        if is_differentiable(logs, [x for x in used if x.dtype.kind == "f"])
+        else NO_GRADIENT
+    )
+    return Term(graph.opaque(op, log_marginal, inputs), conditional.sites[0].place, Role.GENERIC)
+
+
+class Integrated(Rewrite):
+    """Moves the remaining sites. The others are hidden until `restore` draws them."""
+
+    def __init__(self, conditionals: Sequence[Conditional], updates: Sequence[Update]) -> None:
+        super().__init__(updates)
+        self.conditionals = conditionals
+        self.own = [site for each in conditionals for site in each.sites]
+        self.hidden = (*self.hidden, *names(self.own))
+        self.blocks += [
+            block._replace(reason=f"integrated out, and drawn when needed: {block.reason}")
+            for each in conditionals
+            for block in each.blocks
+        ]
+
+    def restore(self, key: Array, env: Env) -> None:
+        *keys, last = keys_for(key, [*self.conditionals, self])
+        super().restore(last, env)
+        for site in self.own:  # Only an element that has no density keeps such a value.
+            env.setdefault(site.variable, jnp.ones(site.shape, site.variable.dtype))
+        for conditional, own in zip(self.conditionals, keys, strict=True):
+            env.update(conditional.draw(own, env))
+
+
+def _rates(y: Any) -> None:
+    rate = sample("rate", dist.Gamma(sample("alpha", dist.Gamma(4, 2)), 1).expand([4]))
+    sample("y", dist.Poisson(rate * np.arange(1, 5)), obs=y)
+
+
+def _labels(y: Any) -> None:
+    z = sample("z", dist.Bernoulli(0.4).expand([6]))
+    sample("y", dist.Normal(jnp.stack([normal("mu"), 2.0])[z], 1), obs=y)
+
+
+def _local_level(y: Any) -> None:
+    level = sample("level", dist.GaussianRandomWalk(sd("s"), 20))
+    sample("y", dist.Normal(normal("mu") + level, sd("e")), obs=y)
+
+
+EXAMPLES = [
+    Example(_rates, zeros(4, dtype=int), "rate"),
+    Example(_labels, zeros(6), "z"),
+    Example(_local_level, zeros(20), "level"),
+]
+RULE = Rule("integrate-out", _offers, EXAMPLES, textbook=False)
