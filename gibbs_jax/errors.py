@@ -1,6 +1,6 @@
 """The errors that users catch, and messages that name options. Nothing here imports NumPy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Self
 
@@ -36,13 +36,13 @@ class Message(str):
         return str, (str(self),)
 
     @classmethod
-    def lines(cls, lines: list[str]) -> Self:
-        return cls("\n".join(["{}"] * len(lines)), *lines)
+    def lines(cls, lines: Sequence[str], separator: str = "\n") -> Self:
+        return cls(separator.join(["{}"] * len(lines)), *lines)
 
 
 def spelled(text: object, names: Mapping[str, str]) -> str:
     """A message, error or warning, with its options spelled as in `names`."""
-    if isinstance(text, BaseException) and len(text.args) == 1:
+    if isinstance(text, BaseException) and text.args and isinstance(text.args[0], Message):
         text = text.args[0]
     return _filled(text._template, text._values, names) if isinstance(text, Message) else str(text)
 
@@ -52,7 +52,9 @@ def _filled(template: str, values: tuple[object, ...], names: Mapping[str, str])
     for literal, option, form, conversion in Formatter().parse(template):
         parts.append(literal)
         if option:
-            parts.append(names.get(option.strip("`").partition("=")[0], option))
+            parts.append(
+                names.get(option) or names.get(option.strip("`").partition("=")[0], option)
+            )
         elif option is not None:
             value = next(rest)
             value = spelled(value, names) if isinstance(value, Message | BaseException) else value

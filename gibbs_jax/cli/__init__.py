@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from gibbs_jax.cli.messages import BAD_INPUT, INTERRUPTED, explained, model_list, reworded, tell
+from gibbs_jax.cli.messages import BAD_INPUT, INTERRUPTED, explained, model_list, tell, warn
 from gibbs_jax.cli.options import parser
 
 
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from gibbs_jax.cli import commands
 
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_, **__: tell(f"Warning: {reworded(str(text))}")
+            warnings.showwarning = warn
             return getattr(commands, options.command)(options)
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -11,8 +11,11 @@ import gibbs_jax as gj
 from gibbs_jax.cli.inputs import given_arguments, load_model, load_problem, model_words
 from gibbs_jax.cli.messages import tell
 from gibbs_jax.cli.outputs import check_paths, deliver
+from gibbs_jax.errors import Message
 from gibbs_jax.labels import labels_of
 from gibbs_jax.models import READY
+
+NORMAL = "gibbs_jax.models._normal:normal"  # As fits name the one model that needs no options.
 
 
 def sample(options: Namespace) -> int:
@@ -80,9 +83,8 @@ def _load(options: Namespace, needs_model: str | None) -> "gj.Fit":
 
     # A file's name or a formula is code, so only the user may name it, and never the saved fit.
     name = options.model
-    if name is None and (needs_model or options.plots):
-        plain = [name for name, ready in READY.items() if ready.kind == "plain"]
-        name = next((x for x in plain if str(fit.model_name).endswith(f"models._{x}:{x}")), None)
+    if name is None and (needs_model or options.plots) and fit.model_name == NORMAL:
+        name = "normal"
     if name is None and not needs_model:
         return fit
     if name is None or (options.data is None and name in READY and READY[name].kind != "plain"):
@@ -95,9 +97,10 @@ def _load(options: Namespace, needs_model: str | None) -> "gj.Fit":
     try:
         return gj.load(options.fit, model, data)
     except ValueError as error:
-        if words:
-            error.add_note(f"{options.fit} was sampled from: {words}")
-        raise
+        if not words:
+            raise
+        message = Message("{}\n{} was sampled from: {}", error, options.fit, words)
+        raise ValueError(message).with_traceback(error.__traceback__) from None
 
 
 def _check_sites(sites: list[str] | None, stored: Sequence[str]) -> None:

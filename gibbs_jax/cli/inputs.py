@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 import runpy
 import shlex
 import sys
@@ -17,6 +16,7 @@ import numpy as np
 from gibbs_jax import models
 from gibbs_jax.cli.messages import tell
 from gibbs_jax.cli.options import ENCODING, MODEL_OPTIONS, flag, model_file
+from gibbs_jax.errors import Message, ModelError
 from gibbs_jax.tables.cells import Role, folded
 from gibbs_jax.tables.files import Contents, from_json, read_data
 
@@ -39,13 +39,11 @@ class Problem(NamedTuple):
         """Add the file's row to an error about one element, which is all that a model knows of."""
         try:
             yield
-        except ValueError as error:
-            found = re.search(r"\b(element|Observation) (\d+)", str(error))
-            index = int(found[2]) - (found[1] == "Observation") if found else None
-            if found and self.rows is not None and index in range(len(self.rows)):
-                error.add_note(
-                    f"{found[0].capitalize()} of a column is in row {self.rows[index]} of the file."
-                )
+        except ModelError as error:
+            rows = () if self.rows is None else self.rows
+            if len(error.element) == 1 and error.element[0] < len(rows):
+                where = "{}\nIn a column, that place is row {} of the file."
+                error.args = (Message(where, error.args[0], rows[error.element[0]]),)
             raise
 
 
@@ -234,7 +232,7 @@ def _print_notes(contents: Contents) -> None:
 def _describe(arguments: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{name} ({' x '.join(map(str, np.shape(value)))} values)"
-        if hasattr(value, "shape") and np.ndim(value)
+        if isinstance(value, np.ndarray) and value.ndim
         else f"{name} = {value}"
         for name, value in arguments.items()
     )

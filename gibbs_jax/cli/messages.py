@@ -1,46 +1,40 @@
 """What the command says besides its results. The library's messages are put in terms of flags."""
 
-import re
 import shlex
 import sys
 import traceback
 from typing import Any
 
 from gibbs_jax.cli.options import MODEL_OPTIONS, flag, model_file
+from gibbs_jax.errors import spelled
 from gibbs_jax.models import READY
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
-_FLAGS = {
-    **{f"{name}=": flag(name) for name in MODEL_OPTIONS},
-    "drop_missing=True": "--drop-missing",
-    "priors names": "--prior names",
+# By the names that a `Message` knows them by.
+FLAGS = {
+    name: flag(name) for name in [*MODEL_OPTIONS, "drop_missing", "priors", "thinning", "keep"]
+} | {
     "num_samples": "--draws",
     "num_warmup": "--warmup",
     "num_chains": "--chains",
-    "the key was": "--seed was",
-    "`thinning`": "--thinning",
-    "`keep`": "--keep",
-    "keep=": "--keep",
-    "keep names": "--keep names",
+    "key": "--seed",
+    "the key": "--seed",
+    "model": "MODEL",
+    "load": "gibbs-jax summary",
+    "to_csv": "--csv",
     "fit.plot()": "--plots",
     "fit.summary()": "the summary",
-    "`load`": "gibbs-jax summary",
-    "`model`": "MODEL",
-    "`to_csv`": "--csv",
+    "to_text(max_rows=None)": "--all-rows",
 }
-# The user's own text stays as it is: what is quoted, paths, and assignments such as df=7.
-_PHRASE = re.compile(
-    rf"(?<![\w'/=])(?:'[^'\n]*'|{'|'.join(map(re.escape, _FLAGS))})(?=[.,:;]?(?:\s|$))"
-)
 
 
 def tell(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def reworded(message: str) -> str:
-    return _PHRASE.sub(lambda match: _FLAGS.get(match[0], match[0]), message)
+def warn(warning: Warning | str, *_: Any, **__: Any) -> None:
+    tell(f"Warning: {spelled(warning, FLAGS)}")
 
 
 def explained(error: BaseException, model: str | None = None) -> str:
@@ -48,10 +42,9 @@ def explained(error: BaseException, model: str | None = None) -> str:
     if isinstance(error, OSError):
         cause = error.strerror or str(error).rstrip(".")
         return f"{error.filename}: {cause}." if error.filename else f"{cause}."
-    is_ours = isinstance(error, ValueError) and not type(error).__module__.startswith("jax")
-    message = reworded(str(error)) if is_ours else f"{type(error).__name__}: {error}"
-    notes = [note for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK" not in note]
-    message = "\n".join([message, *notes])
+    message = spelled(error, FLAGS)
+    if not isinstance(error, ValueError):
+        message = f"{type(error).__name__}: {message}"
     if model is None or (file := model_file(model)) is None:
         return message
     frames = traceback.extract_tb(error.__traceback__)

@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import signal
 import sys
 import tempfile
+import threading
 import traceback
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -13,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 import gibbs_jax as gj
 from gibbs_jax.cli.inputs import data_file
-from gibbs_jax.cli.messages import BAD_INPUT, INTERRUPTED, explained, reworded, tell
+from gibbs_jax.cli.messages import BAD_INPUT, FLAGS, INTERRUPTED, explained, tell
 from gibbs_jax.cli.options import model_file
 from gibbs_jax.diagnostics import plot_path
 from gibbs_jax.diagnostics.plots import KINDS
-from gibbs_jax.diagnostics.summary import ALL_ROWS
+from gibbs_jax.errors import spelled
 from gibbs_jax.storage.atomic import check_writable, replacing
 
 if TYPE_CHECKING:
@@ -33,7 +35,9 @@ FITS = {"--save", "--checkpoint", "FIT"}
 
 def deliver(fit: "gj.Fit", options: Namespace, saves: Sequence[Path | None]) -> int:
     """Write the fit to each of `saves`, then all that the options ask for. Gives the status."""
-    failed: list[str] = []
+    is_saved = options.command == "summary"
+    is_cut_short = fit.interrupted and not is_saved
+    status, failed = INTERRUPTED if is_cut_short else 0, []
 
     @contextmanager
     def attempt(output: str) -> Iterator[None]:
@@ -45,44 +49,63 @@ def deliver(fit: "gj.Fit", options: Namespace, saves: Sequence[Path | None]) -> 
             if options.debug:
                 traceback.print_exception(error)
 
-    is_saved = options.command == "summary"
-    is_cut_short = fit.interrupted and not is_saved
-    # A checkpoint is written once more, as the run goes on if it could not be updated.
-    for path in dict.fromkeys(filter(None, saves)):
-        with attempt("Saving"):
-            fit.save(path)
-            is_saved = True
-            tell(f"Wrote {path}")
-    if options.csv:
-        with attempt("--csv"):
-            fit.to_csv(options.csv, options.sites)
-            tell(f"Wrote {options.csv}")
-    if options.coda:
-        with attempt("--coda"):
-            index, *chains = fit.to_coda(options.coda, options.sites)
-            tell(f"Wrote {index} and {len(chains)} chain files")
-    with attempt("The summary"):
-        _print(_summary(fit, options))
-
-    status = INTERRUPTED if is_cut_short else 0
-    if options.plots and not is_cut_short:
-        with attempt("--plots"):
-            names = [_write(figure, name, options.plots) for name, figure in _plots(fit, options)]
-            tell(f"Wrote {', '.join(names)} in {options.plots}")
-    if options.cross_check and not is_cut_short:
-        with attempt("--cross-check"):
-            status = _cross_check(fit, options)
-    if failed and not is_saved:
-        _rescue(fit)
+    is_done = False
+    try:
+        with _finishing():
+            # A checkpoint is written once more, as the run goes on if it could not be updated.
+            for path in dict.fromkeys(filter(None, saves)):
+                with attempt("Saving"):
+                    fit.save(path)
+                    is_saved = True
+                    tell(f"Wrote {path}")
+        if options.csv:
+            with attempt("--csv"):
+                fit.to_csv(options.csv, options.sites)
+                tell(f"Wrote {options.csv}")
+        if options.coda:
+            with attempt("--coda"):
+                index, *chains = fit.to_coda(options.coda, options.sites)
+                tell(f"Wrote {index} and {len(chains)} chain files")
+        with attempt("The summary"):
+            _print(_summary(fit, options))
+        if options.plots and not is_cut_short:
+            with attempt("--plots"):
+                names = [_write(*each, options.plots) for each in _plots(fit, options)]
+                tell(f"Wrote {', '.join(names)} in {options.plots}")
+        if options.cross_check and not is_cut_short:
+            with attempt("--cross-check"):
+                status = _cross_check(fit, options)
+        is_done = not failed
+    finally:  # After Ctrl-C too.
+        if not (is_done or is_saved):
+            with _finishing():
+                _rescue(fit)
     return BAD_INPUT if failed else status
+
+
+@contextmanager
+def _finishing() -> Iterator[None]:
+    """Hold Ctrl-C back until the block has ended."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *_: held.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if held:
+        raise KeyboardInterrupt
 
 
 def _summary(fit: "gj.Fit", options: Namespace) -> str:
     """A fit from Python may have running summaries beside its draws, or in their place."""
     tables: list[Any] = [fit.summary(options.sites)] if fit.draws or not fit.running else []
     tables += [fit.running] if fit.running else []
-    texts = (x.to_text(max_rows=None) if options.all_rows else str(x) for x in tables)
-    return "\n\n".join(texts).replace(ALL_ROWS, "--all-rows")
+    texts = (x.to_text(max_rows=None) if options.all_rows else x.to_text() for x in tables)
+    return "\n\n".join(spelled(text, FLAGS) for text in texts)
 
 
 def _print(text: str) -> None:
@@ -112,10 +135,10 @@ def _plots(fit: "gj.Fit", options: Namespace) -> Iterator[tuple[str, "Figure"]]:
     try:
         yield "predictive", fit.plot("predictive")
     except ValueError as error:  # Not every model can be simulated, nor every site was kept.
-        tell(f"No predictive.png: {reworded(str(error))}")
+        tell(f"No predictive.png: {spelled(error, FLAGS)}")
 
 
-def _write(figure: "Figure", name: str, folder: Path) -> str:
+def _write(name: str, figure: "Figure", folder: Path) -> str:
     with replacing(folder / f"{name}.png") as file:
         figure.savefig(file, format="png", dpi=DOTS_PER_INCH)
     return f"{name}.png"
@@ -126,7 +149,7 @@ def _cross_check(fit: "gj.Fit", options: Namespace) -> int:
     report = gj.cross_check(CROSS_CHECK_SEED + options.seed, fit.model, fit.data, fit)
     _print(f"\n{report}")
     if options.plots and report.nuts_draws:
-        _write(report.plot(), "cross_check", options.plots)
+        _write("cross_check", report.plot(), options.plots)
     return EXIT_STATUS[report.verdict]
 
 

@@ -19,6 +19,7 @@ from gibbs_jax.diagnostics.elements import (
 from gibbs_jax.diagnostics.summary import MAX_ROWS, as_cells, left_out, shown_elements
 from gibbs_jax.diagnostics.sums import ENOUGH_BATCHES, Sums, batch_length, most_batches
 from gibbs_jax.diagnostics.tables import Table, html_table, text_table
+from gibbs_jax.errors import Message
 from gibbs_jax.labels import Labels
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
     def to_text(self, max_rows: int | None = MAX_ROWS) -> str:
         """The printed form. Beyond `max_rows`, large sites show their first and worst elements."""
         table, notes = self._table(max_rows)
-        return "\n\n".join([self._title(), text_table(table), *notes])
+        return Message.lines([self._title(), text_table(table), *notes], "\n\n")
 
     def __repr__(self) -> str:
         return self.to_text()

@@ -21,6 +21,7 @@ from gibbs_jax.diagnostics.elements import (
 from gibbs_jax.diagnostics.mixing import Mixing, quantile
 from gibbs_jax.diagnostics.spectrum import spectral_se
 from gibbs_jax.diagnostics.tables import Table, html_table, shortened, text_table
+from gibbs_jax.errors import Message
 from gibbs_jax.labels import Labels
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ COLUMNS = (*MOMENTS, *MIXING, *QUANTILES)
 
 MAX_ROWS = 60
 SAMPLE_ROWS = 5  # of a site that does not fit
-ALL_ROWS = "to_text(max_rows=None)"
 MAX_PLAIN = 1e9  # Below it, a whole number is no longer than one with an exponent.
 MAX_LETTERS = 48  # of a name, unless every row is asked for
 
@@ -77,7 +77,7 @@ class Summary:
             note.append("Priors:\n\n" + "\n".join(priors))
         if self.labels.notes:
             note.append("\n".join(self.labels.notes))
-        return "\n\n".join(parts + note)
+        return Message.lines(parts + note, "\n\n")
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -168,9 +168,11 @@ def shown_elements(rhats: Sequence[np.ndarray], max_rows: int | None) -> list[li
 
 
 def left_out(shown: int, total: int) -> list[str]:
-    note = (
-        f"Showing {shown:,} of {total:,} elements: of a large site, the first and the one with the "
-        f"largest R-hat. For all, use {ALL_ROWS}."
+    note = Message(
+        "Showing {:,} of {:,} elements: of a large site, the first and the one with the largest "
+        "R-hat. For all, use {to_text(max_rows=None)}.",
+        shown,
+        total,
     )
     return [note] if shown < total else []
 

@@ -12,6 +12,7 @@ from typing import Any
 from gibbs_jax.driver.fingerprint import difference, prober
 from gibbs_jax.driver.processes import Team
 from gibbs_jax.engine.tracing import Chain
+from gibbs_jax.errors import Message
 from gibbs_jax.fit import Fit
 from gibbs_jax.storage import FileError, MismatchError
 from gibbs_jax.storage.atomic import PathLike, check_writable
@@ -97,7 +98,9 @@ class Checkpoint:
         except FileError as error:
             raise FileError(f"{error} {_UNTOUCHED}") from error
         if cause := _other_run(saved, fit, self._chain):
-            raise MismatchError(f"{self._path} holds another run: {cause}. {_UNTOUCHED}")
+            raise MismatchError(
+                Message("{} holds another run: {}. {}", self._path, cause, _UNTOUCHED)
+            )
         if saved.iterations > fit.num_warmup + fit.num_requested * fit.thinning:
             raise MismatchError(
                 f"{self._path} has gone past the {fit.num_requested:,} draws a chain asked "
@@ -113,8 +116,12 @@ def _other_run(saved: Fit, fit: Fit, chain: Chain) -> str | None:
         return "it does not say how it was made"
     assert fit.recipe is not None and fit.sampler is not None
     old, new = _options(saved), _options(fit)
-    if changed := [f"{k} was {old[k]}, but is now {new[k]}" for k in old if old[k] != new[k]]:
-        return "; ".join(changed)
+    if changed := [
+        Message("{" + k + "} was {}, but is now {}", old[k], new[k])
+        for k in old
+        if old[k] != new[k]
+    ]:
+        return Message.lines(changed, "; ")
     parts = ["model", "plan", "sweep", "warm-up", "values", "start"]
     probe = prober(fit.sampler, chain, saved)
     return difference(saved.recipe.fingerprint, fit.recipe.fingerprint, probe, parts)

@@ -16,6 +16,7 @@ from jax.scipy.special import ndtr
 from numpyro.distributions import Distribution, constraints
 from scipy import special
 
+from gibbs_jax.errors import Message
 from gibbs_jax.labels import listed
 from gibbs_jax.models._coefficients import Scale
 from gibbs_jax.models._ready import ROUNDING, Names, Parameter, Priors, report
@@ -133,7 +134,7 @@ class Censored(Family):
         super().__init__(lower=lower, upper=upper)
         if not self.options:
             raise ValueError(
-                "The censored model needs lower= or upper=: a number, or a column of limits."
+                Message("The censored model needs {lower=} or {upper=}: a number, or a column.")
             )
 
     def per_row(self, table: Table) -> dict[str, np.ndarray]:
@@ -205,7 +206,9 @@ class Binomial(Poisson):
         super().__init__(trials=trials)
         self.probit, self.success = probit, success
         if trials is not None and success is not None:
-            raise ValueError("With trials= the response counts successes, so leave success= out.")
+            raise ValueError(
+                Message("With {trials=} the response counts successes, so leave {success=} out.")
+            )
 
     def per_row(self, table: Table) -> dict[str, np.ndarray]:
         found = super().per_row(table)
@@ -239,9 +242,9 @@ class Binomial(Poisson):
         if self.options:
             table.refuse(y > trials, name, y, "That is more than its number of trials.")
         else:
-            problem = (
-                "It must be 0 or 1. For counts of successes pass trials=, and for two other "
-                "values say which is 1 with success=."
+            problem = Message(
+                "It must be 0 or 1. For counts of successes pass {trials=}, and for two other "
+                "values say which is 1 with {success=}."
             )
             table.refuse((y != 0) & (y != 1), name, y, problem)
         if np.all(y == trials):

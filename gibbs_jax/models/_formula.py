@@ -19,6 +19,7 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver
 from formulaic.parser.types import Factor, Operator, OrderedSet, Term
 
+from gibbs_jax.errors import Message
 from gibbs_jax.models import READY
 from gibbs_jax.models._calls import elementwise
 
@@ -166,8 +167,9 @@ def parse(text: str, header: Sequence[str], reserved: Iterable[str] = ()) -> For
             "A call in the formula is too long. Make it a column of the data."
         ) from None
     except (ValueError, FormulaicError, SyntaxError) as error:
-        cause = formula.restored(error).splitlines()[0]
-        raise ValueError(f"The formula {text!r} cannot be read. {cause}") from None
+        is_ours = isinstance(error.args[0], Message)
+        cause = error if is_ours else formula.restored(error).splitlines()[0]
+        raise ValueError(Message("The formula {!r} cannot be read. {}", text, cause)) from None
     return formula
 
 
@@ -177,7 +179,9 @@ def _fill(formula: Formula, left: str, right: str, free: set[str]) -> None:
         left = successes if _ALIAS.fullmatch(successes) else f"I({successes})"
         formula.trials = _terms(f"0 + I({successes} + ({failures}))")
     if "cbind(" in left or "|" in left:
-        raise ValueError("Put one column on the left. For counts of successes, pass trials= too.")
+        raise ValueError(
+            Message("Put one column on the left. For counts of successes, pass {trials=} too.")
+        )
     responses = _terms(f"0 + {left}")
     if len(responses) != 1 or responses[0].degree != 1 or not formula.columns(responses):
         raise ValueError("The response must be one column, or one call such as I(a - b).")

@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax.typing import ArrayLike
 
+from gibbs_jax.errors import Message, ModelError
 from gibbs_jax.labels import Labels
 from gibbs_jax.models._ready import WIDTH, centre_in_words
 
@@ -51,8 +52,10 @@ def _prior(
     scaled = sig2_0 is None or beta_0 is None
     if scaled and (len(y) == 1 or (isinstance(y, np.ndarray) and np.ptp(y) == 0)):
         raise ValueError(
-            "y has only one value, so the prior cannot take its scale from the data. "
-            "Give sig2_0= and beta_0=."
+            Message(
+                "y has only one value, so the prior cannot take its scale from the data. "
+                "Give {sig2_0=} and {beta_0=}."
+            )
         )
     sig2_0 = WIDTH**2 * ((y - mu_0) ** 2).mean() if sig2_0 is None else sig2_0
     beta_0 = nu_0 * y.var() if beta_0 is None else beta_0
@@ -82,9 +85,10 @@ def _checked_observations(y: Any) -> Any:
     if not traced and not np.isfinite(y).all():
         index = np.isfinite(y).argmin()
         found = "missing (NaN)" if np.isnan(y[index]) else y[index]
-        raise ValueError(
+        raise ModelError(
             f"Observation {index + 1} of y is {found}, but the normal model needs finite data. "
-            "Correct the value or remove it."
+            "Correct the value or remove it.",
+            (int(index),),
         )
     return y
 

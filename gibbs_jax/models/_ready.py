@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
+from gibbs_jax.errors import Message
 from gibbs_jax.labels import Labels, listed
 
 ROUNDING = 1e3 * np.finfo(float).eps  # A column must stand this far clear of its rounding error.
@@ -182,8 +184,11 @@ class Priors:
         if unknown := [name for name in self._given if name not in self._known]:
             names = sorted(self._known, key=lambda name: "[" in name)
             raise ValueError(
-                f"priors names {unknown[0]!r}, which this model lacks. "
-                f"Choose among: {listed(names)}."
+                Message(
+                    "{priors} names {!r}, which this model lacks. Choose among: {}.",
+                    unknown[0],
+                    listed(names),
+                )
             )
         return self._words
 
@@ -201,7 +206,7 @@ def in_words(prior: Any) -> str:
     if type(prior) is dist.LKJ:
         return f"LKJ({prior.dimension}, {in_words(prior.concentration)})"
     values = [getattr(prior, name, None) for name in inspect.signature(type(prior)).parameters]
-    shown = [x for x in values if isinstance(x, Distribution | int | float) or hasattr(x, "dtype")]
+    shown = [x for x in values if isinstance(x, Distribution | Real | np.ndarray | Array)]
     return f"{type(prior).__name__}({', '.join(map(in_words, shown))})"
 
 
@@ -256,16 +261,16 @@ def _check_parameters(prior: Distribution) -> None:
             raise ValueError(f"Its {name} cannot be {in_words(getattr(prior, name))}")
     if isinstance(base := getattr(prior, "base_dist", None), Distribution):
         _check_parameters(base)
-    if hasattr(prior, "low") and hasattr(prior, "high") and not np.all(prior.low < prior.high):
+    if np.any(np.greater_equal(*_bounds(prior))):
         raise ValueError("Its lower bound is not below its upper bound")
 
 
-def _check_fit(name: str, prior: Distribution, default: Distribution) -> None:
-    def bounds(each: Distribution) -> tuple[float, float]:
-        return getattr(each.support, "lower_bound", -np.inf), getattr(
-            each.support, "upper_bound", np.inf
-        )
+def _bounds(prior: Distribution) -> tuple[float, float]:
+    support = prior.support
+    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
 
+
+def _check_fit(name: str, prior: Distribution, default: Distribution) -> None:
     like = f"The default is {in_words(default)}."
     if default.event_shape:
         fits = type(prior) is type(default) and prior.shape() == default.shape()
@@ -276,8 +281,8 @@ def _check_fit(name: str, prior: Distribution, default: Distribution) -> None:
             )
     elif prior.shape() or prior.support.is_discrete:
         raise ValueError(f"The prior for {name!r} must be for one continuous number. {like}")
-    elif bounds(prior)[0] < min(bounds(default)[0], 0) or bounds(prior)[1] > bounds(default)[1]:
-        allowed = "between 0 and 1" if bounds(default)[1] == 1 else "positive"
+    elif _bounds(prior)[0] < min(_bounds(default)[0], 0) or _bounds(prior)[1] > _bounds(default)[1]:
+        allowed = "between 0 and 1" if _bounds(default)[1] == 1 else "positive"
         raise ValueError(
             f"The prior for {name!r} is {in_words(prior)}, but {name} is {allowed}, "
             f"and its prior must allow nothing else. {like}"

@@ -11,6 +11,7 @@ import numpy as np
 import numpyro
 from jax import Array
 
+from gibbs_jax.errors import Message
 from gibbs_jax.models._coefficients import Coefficients, Horseshoe, Scale, SpikeAndSlab, leverage
 from gibbs_jax.models._design import Encoder
 from gibbs_jax.models._effects import Effects, group_effects
@@ -227,7 +228,9 @@ def _complete_rows(
         if not drop_missing:
             warnings.warn(note, stacklevel=4)
     if not drop_missing:
-        table.require(needed, "Fill it in, or pass drop_missing=True to leave such rows out.")
+        table.require(
+            needed, Message("Fill it in, or pass {drop_missing=True} to leave such rows out.")
+        )
     gaps = [name for name in needed if table.missing([name]).any()]
     names.notes += table.drop(table.missing(gaps), f"{' or '.join(gaps)} is missing")
     return table
@@ -254,7 +257,7 @@ def _per_row(
         return family.per_row
     if not isinstance(family, Binomial) or family.options or family.success is not None:
         raise ValueError(
-            "cbind(successes, failures) is for logistic and probit, without trials= or success=."
+            Message("cbind() is for logistic and probit, without {trials=} or {success=}.")
         )
     for name in formula.columns(formula.trials):
         table.numbers(name)  # Text would be coded as indicators.

@@ -12,7 +12,6 @@ from math import isinf
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from gibbs_jax.labels import natural_order
 
@@ -180,6 +179,8 @@ def _grouped(marks: str, fraction: str = "") -> re.Pattern[str]:
 
 def as_values(column: Column, name: str, role: Role, notation: Notation, notes: list[str]) -> Any:
     """A NumPy or pandas array. Remarks are added to `notes`."""
+    import pandas as pd
+
     if role == "number":
         return as_numbers(column, notation)
     as_text = f"--text {shlex.quote(name)}"
@@ -257,6 +258,8 @@ def _check_distinct(
 
 
 def _categorical(column: Column, levels: dict[int, str]) -> Any:
+    import pandas as pd
+
     names = sorted(set(levels.values()), key=natural_order)
     position = {name: index for index, name in enumerate(names)}
     codes = np.full(len(column.cells), -1)

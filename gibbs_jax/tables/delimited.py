@@ -10,7 +10,6 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from gibbs_jax.tables.cells import (
     MEASURED,
@@ -79,6 +78,8 @@ class Delimited:
         return columns
 
     def _frame(self, places: dict[str, int], **options: Any) -> Any:
+        import pandas as pd  # Only now: a summary of a saved fit needs none.
+
         if not places:
             return pd.DataFrame()
         if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gibbs_jax.errors import Message
 from gibbs_jax.labels import listed, natural_order
 from gibbs_jax.tables.frames import Frame, as_array, header, is_a
 
@@ -83,7 +84,8 @@ class Table:
             shown = repr(str(value)) if isinstance(value, str) else as_text(value)
             more = f" (the first of {others + 1:,} such rows)" if others else ""
             found = "is missing" if pd.isna(value) else f"is {shown}"
-            raise ValueError(f"In {self.row(first)}, {name!r} {found}{more}. {problem}")
+            fault = f"In {self.row(first)}, {name!r} {found}{more}."
+            raise ValueError(Message("{} {}", fault, problem))
 
     def missing(self, names: Iterable[str]) -> np.ndarray:
         found = np.zeros(len(self), bool)

@@ -149,8 +149,8 @@ def test_a_dot_stands_for_the_other_columns_whatever_the_case_of_the_response(tm
         ("poisson plots.csv --formula y~g", "In row 5, 'y' is -2"),
         ("censored plots.csv --formula y~g", "needs --lower or --upper"),
         ("local-level plots.csv --time when", "In row 6, 'when' is 2024-01-02"),
-        ("normal plots.csv --column y=x", "Observation 2 of a column is in row 5 of the file"),
-        ("model.py:rate plots.csv --column count=y", "Element 1 of a column is in row 5"),
+        ("normal plots.csv --column y=x", "that place is row 5 of the file"),
+        ("model.py:rate plots.csv --column count=y", "that place is row 5"),
         ("model.py:other counts.csv", "It has: rate, broken"),
         ("model.py:rate counts.csv --column shape=hits", "no column 'count'"),
         ("model.py:rate example", "only with the ready models"),
@@ -162,6 +162,12 @@ def test_errors_are_messages(command, line, message):
     assert (status, out) == (2, "")
     assert message in err
     assert "Traceback" not in err
+
+
+def test_deep_json_in_an_option_is_refused(command, capsys):
+    with pytest.raises(SystemExit):
+        command(f"sample normal example --set y={'[' * 50_000}")
+    assert "in y, lists and objects nest over 32 deep" in capsys.readouterr().err
 
 
 def test_help_imports_nothing_heavy():

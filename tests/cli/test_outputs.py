@@ -143,6 +143,39 @@ def test_outputs_that_cannot_or_must_not_be_written_stop_the_run(
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize(
+    ("method", "outputs", "files"),
+    [
+        ("save", "--save fit.npz --checkpoint run.npz", ["fit.npz", "run.npz"]),
+        ("to_csv", "--csv draws.csv --save fit.npz", ["fit.npz"]),
+        ("to_csv", "--csv draws.csv", ["gibbs-jax-*.npz"]),
+        ("summary", "", ["gibbs-jax-*.npz"]),
+    ],
+)
+def test_ctrl_c_during_an_output_loses_no_draws(command, monkeypatch, method, outputs, files):
+    original = getattr(gj.Fit, method)
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(gj.Fit, method, interrupted)
+    status, _, err = command(f"{EXAMPLE} {outputs}")
+    assert status == 130
+    assert len([*Path().glob("*.npz")]) == len(files)
+    for (path,) in map(Path().glob, files):
+        assert gj.load(path).num_samples == 1000
+        assert path.name in err
+
+
+def test_advice_names_flags_and_leaves_the_users_words_alone(command):
+    err = command("sample linear example --prior 'num_samples {keep}=Normal(0, 1)'")[2]
+    assert "--prior names 'num_samples {keep}'" in err
+    status, out, err = command("sample local_level example --draws 10")
+    assert status == 0
+    assert "For all, use --all-rows." in out
+
+
 @pytest.mark.parametrize("output", ["--csv", "--save", "--checkpoint"])
 def test_an_output_that_fails_loses_no_draws_and_stops_no_other(
     command, monkeypatch, tmp_path, output
