@@ -19,7 +19,7 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.sampler import Sampler, Values
 from gibbs_jax.engine.step import Step
-from gibbs_jax.errors import ModelError
+from gibbs_jax.errors import Message, ModelError
 from gibbs_jax.problem.model import Model
 from gibbs_jax.problem.plan import Plan
 from gibbs_jax.reading.given import arguments_for
@@ -172,8 +172,12 @@ class DerivedSampler(Sampler):
         for name in names or ():
             if name not in available:
                 raise ValueError(
-                    f"keep names {name!r}, which is no latent or deterministic site. "
-                    f"Choose among: {', '.join(available)}."
+                    Message(
+                        "{keep} names {!r}, which is no latent or deterministic site. "
+                        "Choose among: {}.",
+                        name,
+                        ", ".join(available),
+                    )
                 )
         return self._request.programs().values(tuple(model.reported if names is None else names))
 

@@ -5,6 +5,7 @@ import numpy as np
 from gibbs_jax.diagnostics.sums import most_batches
 from gibbs_jax.engine.state import nbytes
 from gibbs_jax.engine.tracing import Chain
+from gibbs_jax.errors import Message
 from gibbs_jax.fit import Fit
 from gibbs_jax.host import available_memory
 
@@ -22,10 +23,16 @@ def allocate_draws(fit: Fit, chain: Chain) -> dict[str, np.ndarray]:
     if needed > _ALWAYS_FITS and needed > (free := available_memory()):
         largest = sorted(outputs, key=lambda name: -nbytes(outputs[name]))[:3]
         raise MemoryError(
-            f"{num_chains:,} chains of {num_samples:,} draws need {needed / 1e9:,.1f} GB of "
-            f"memory, but {free / 1e9:,.1f} GB are free. Name fewer sites in `keep` (the largest: "
-            f"{', '.join(largest)}) and summarise the others with `running`, lower num_samples "
-            "and raise `thinning`, or run fewer chains."
+            Message(
+                "{:,} chains of {:,} draws need {:,.1f} GB of memory, but {:,.1f} GB are free. "
+                "Name fewer sites in {`keep`} (the largest: {}) and summarise the others with "
+                "`running`, lower {num_samples} and raise {`thinning`}, or run fewer chains.",
+                num_chains,
+                num_samples,
+                needed / 1e9,
+                free / 1e9,
+                ", ".join(largest),
+            )
         )
     return {
         name: np.empty((num_chains, num_samples, *node.shape), node.dtype)

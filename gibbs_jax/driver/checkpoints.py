@@ -103,9 +103,14 @@ class Checkpoint:
             )
         if saved.iterations > fit.num_warmup + fit.num_requested * fit.thinning:
             raise MismatchError(
-                f"{self._path} has gone past the {fit.num_requested:,} draws a chain asked "
-                f"for: it holds {saved.num_samples:,}. Ask for more, or read it with `load`. "
-                + _UNTOUCHED
+                Message(
+                    "{} has gone past the {:,} draws a chain asked for: it holds {:,}. Ask for "
+                    "more, or read it with {`load`}. {}",
+                    self._path,
+                    fit.num_requested,
+                    saved.num_samples,
+                    _UNTOUCHED,
+                )
             )
         return saved
 

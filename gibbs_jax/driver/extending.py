@@ -17,6 +17,7 @@ from gibbs_jax.driver.session import precision
 from gibbs_jax.driver.starting import key_of
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.tracing import Chain, check_counts
+from gibbs_jax.errors import Message
 from gibbs_jax.fit import Fingerprint, Fit, Recipe
 from gibbs_jax.partials import bound_arguments
 from gibbs_jax.storage import MismatchError, Unsaved
@@ -43,8 +44,12 @@ def with_model(
             cause = _difference(fit, sampler, chain, take_fingerprint(sampler, chain))
     if cause:
         raise MismatchError(
-            f"{source} was not made with this model: {cause}. Give the model as it was, or sample "
-            "the changed one afresh. To read the draws alone, leave `model` out."
+            Message(
+                "{} was not made with this model: {}. Give the model as it was, or sample the "
+                "changed one afresh. To read the draws alone, leave {`model`} out.",
+                source,
+                cause,
+            )
         )
     return replace(fit, sampler=sampler, model=sampler.model, data=sampler.data)
 

@@ -9,6 +9,7 @@ from gibbs_jax.diagnostics.convergence import convergence_problems
 from gibbs_jax.diagnostics.nested import nested_problems
 from gibbs_jax.engine.state import is_float
 from gibbs_jax.engine.step import Doubt
+from gibbs_jax.errors import Message
 from gibbs_jax.fit import ConvergenceWarning, Fit
 
 _MAX_LINES = 8
@@ -42,15 +43,15 @@ def warn_about(fit: Fit, findings: Findings, stacklevel: int) -> None:
     unmixed = _unmixed(fit, [name for name in findings.moving if name not in exempt])
     problems = [problem for problem in problems if problem] + unmixed
     if len(problems) > _MAX_LINES:
-        table = "fit.summary()" if fit.draws else "fit.running"
-        problems[_MAX_LINES:] = [f"And {len(problems) - _MAX_LINES} more: see {table}."]
+        table = Message("{fit.summary()}") if fit.draws else "fit.running"
+        problems[_MAX_LINES:] = [Message("And {} more: see {}.", len(problems) - _MAX_LINES, table)]
     if unmixed and fit.superchains:
         problems.append("Raise num_warmup to forget the starts, and num_chains for more draws.")
     elif unmixed:
-        look = "fit.plot()" if fit.draws else "fit.running"
-        problems.append(f"Raise num_warmup and num_samples, and look at {look}.")
+        look = Message("{fit.plot()}") if fit.draws else "fit.running"
+        problems.append(Message("Raise {num_warmup} and {num_samples}, and look at {}.", look))
     if problems:
-        warnings.warn("\n".join(problems), ConvergenceWarning, stacklevel=stacklevel + 1)
+        warnings.warn(Message.lines(problems), ConvergenceWarning, stacklevel=stacklevel + 1)
 
 
 def _unmixed(fit: Fit, sites: list[str]) -> list[str]:

@@ -18,6 +18,7 @@ from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.stale import traced_afresh
 from gibbs_jax.engine.state import checked_update, is_key, same_structure, strongly_typed
 from gibbs_jax.engine.step import Key, State, Step, looped, preparer
+from gibbs_jax.errors import Message
 from gibbs_jax.random import fold_in, split
 
 # Iterations are counted, and folded into keys, as 32-bit integers.
@@ -85,8 +86,12 @@ def check_counts(**counts: Any) -> None:
 def check_length(sweeps: int) -> None:
     if sweeps > MAX_ITERATIONS:
         raise ValueError(
-            f"A chain can make at most {MAX_ITERATIONS:,} sweeps, but this one would make "
-            f"{sweeps:,}. Lower num_samples or thinning, and run more chains."
+            Message(
+                "A chain can make at most {:,} sweeps, but this one would make {:,}. "
+                "Lower {num_samples} or {thinning}, and run more chains.",
+                MAX_ITERATIONS,
+                sweeps,
+            )
         )
 
 

@@ -25,6 +25,7 @@ from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.staging import working_bytes
 from gibbs_jax.engine.state import nbytes
+from gibbs_jax.errors import Message
 from gibbs_jax.host import available_memory
 from gibbs_jax.reading.arguments import in_working_precision
 from gibbs_jax.reading.reader import Reader
@@ -177,8 +178,12 @@ class Replay:
         reached = graph.ancestors(nodes, stop=stored)
         if lacking := [x.params["name"] for x in reached if x in absent and x not in stored]:
             raise ValueError(
-                f"The draws of {', '.join(map(repr, lacking))} are needed for {purpose}, but were "
-                "not kept. Sample again with them in `keep`, or without `keep`."
+                Message(
+                    "The draws of {} are needed for {}, but were not kept. Sample again with them "
+                    "in {`keep`}, or without {`keep`}.",
+                    ", ".join(map(repr, lacking)),
+                    purpose,
+                )
             )
         sources = {stored[node]: node for node in reached if node in stored}
         for name, node in sources.items():
@@ -216,6 +221,11 @@ def _plates(site: Mapping[str, Any]) -> list[str | None]:
 def _check_room(needed: int, purpose: str) -> None:
     if needed > CHUNK_BYTES and needed > (free := available_memory()):
         raise MemoryError(
-            f"{needed / 1e9:,.1f} GB of memory are needed for {purpose}, but {free / 1e9:,.1f} GB "
-            "are free. Name fewer sites, or sample again with fewer draws and more `thinning`."
+            Message(
+                "{:,.1f} GB of memory are needed for {}, but {:,.1f} GB are free. Name fewer "
+                "sites, or sample again with fewer draws and more {`thinning`}.",
+                needed / 1e9,
+                purpose,
+                free / 1e9,
+            )
         )

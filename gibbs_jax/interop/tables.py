@@ -20,6 +20,7 @@ import numpy as np
 import orjson
 
 from gibbs_jax.diagnostics.elements import BLOCK_VALUES, Sites, chosen, element_names
+from gibbs_jax.errors import Message
 from gibbs_jax.storage.atomic import replacing
 
 if TYPE_CHECKING:
@@ -76,8 +77,12 @@ def coda_paths(stem: str | os.PathLike[str], chains: int) -> list[Path]:
     """The index file and each chain's file, or an error if they should not be written."""
     if chains > MAX_CODA_CHAINS:
         raise ValueError(
-            f"coda's format takes a file for each chain, and {chains:,} are more than the limit "
-            f"of {MAX_CODA_CHAINS}. Use `to_csv`."
+            Message(
+                "coda's format takes a file for each chain, and {:,} are more than the limit of "
+                "{}. Use {`to_csv`}.",
+                chains,
+                MAX_CODA_CHAINS,
+            )
         )
     endings = ["index", *(f"chain{number + 1}" for number in range(chains + 1))]
     *paths, surplus = (Path(f"{os.fspath(stem)}{ending}.txt").expanduser() for ending in endings)

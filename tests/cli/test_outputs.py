@@ -168,12 +168,15 @@ def test_ctrl_c_during_an_output_loses_no_draws(command, monkeypatch, method, ou
         assert path.name in err
 
 
+@pytest.mark.filterwarnings("default")
 def test_advice_names_flags_and_leaves_the_users_words_alone(command):
     err = command("sample linear example --prior 'num_samples {keep}=Normal(0, 1)'")[2]
     assert "--prior names 'num_samples {keep}'" in err
     status, out, err = command("sample local_level example --draws 10")
     assert status == 0
     assert "For all, use --all-rows." in out
+    assert "Raise --warmup and --draws, and look at --plots." in err
+    assert "--keep names 'nu'" in command(f"{EXAMPLE} --keep nu")[2]
 
 
 @pytest.mark.parametrize("output", ["--csv", "--save", "--checkpoint"])
