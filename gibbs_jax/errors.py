@@ -17,6 +17,10 @@ class ModelError(ValueError):
         self.element = element
 
 
+class ModelWarning(UserWarning):
+    """The model is sampled as NumPyro reads it, which is seldom what its author means."""
+
+
 class Message(str):
     """The text of an error or a warning, which knows the options that it names.
 

@@ -59,7 +59,7 @@ def recurse(rule: Callable[[Node], Recursion[T]], node: Node) -> T:
 
 def moved(node: Node) -> Sequence[Node]:
     """The inputs whose elements a rearrangement moves; none if the node is no rearrangement."""
-    if node.op == "gather" and not _fills_with_invalid(node):
+    if node.op == "gather" and not fills_with_invalid(node):
         return ()
     return node.inputs[_MOVED[node.op]] if node.op in _MOVED else ()
 
@@ -136,7 +136,7 @@ def _adds_leading_axes(node: Node) -> bool:
     return node.shape == (1,) * (node.ndim - source.ndim) + source.shape
 
 
-def _fills_with_invalid(node: Node) -> bool:
+def fills_with_invalid(node: Node) -> bool:
     """False for a gather that was asked to put a number of the user's at indices out of range."""
     fill = node.params["fill_value"]
     if fill is None or np.isnan(fill):

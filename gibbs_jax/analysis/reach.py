@@ -21,7 +21,16 @@ from gibbs_jax.analysis.operations import (
     steering,
 )
 from gibbs_jax.engine.folding import fold
-from gibbs_jax.engine.graph import Node, ancestors, call, constant, scan_body, trace, with_inputs
+from gibbs_jax.engine.graph import (
+    Node,
+    ancestors,
+    bodies,
+    call,
+    constant,
+    scan_body,
+    trace,
+    with_inputs,
+)
 
 Reach = list[Node] | None
 MAX_SLOTS = 16
@@ -48,8 +57,11 @@ def are_affected(outputs: Sequence[Node], flags: Mapping[Node, np.ndarray]) -> l
 
 
 def _reaches(outputs: Sequence[Node], ids: Mapping[Node, np.ndarray]) -> list[Reach]:
-    found: dict[Node, Reach] = {variable: [_known(own)] for variable, own in ids.items()}
-    own = frozenset(ids)
+    return _propagated(outputs, {variable: [_known(own)] for variable, own in ids.items()})
+
+
+def _propagated(outputs: Sequence[Node], given: Mapping[Node, Reach]) -> list[Reach]:
+    found, own = dict(given), frozenset(given)
     for node in ancestors(outputs, is_leaf=lambda x: own.isdisjoint(x.variables)):
         if node not in found:
             if own.isdisjoint(node.variables):
@@ -112,6 +124,12 @@ def _rule(node: Node, found: dict[Node, list[Node]]) -> Reach:
         return _merged([broadcast(slot, shape) for x in node.inputs for slot in found[x]])
     if op == "item" and node.inputs[0].op == "scan":
         return found[node.inputs[0]]
+    if op == "custom_jvp_call":
+        return []  # Each of its results looks inside.
+    if op == "item" and (whole := node.inputs[0]).op == "custom_jvp_call":
+        ((inputs, outputs),) = bodies(whole)
+        given = {x: found[source] for x, source in zip(inputs, whole.inputs, strict=True)}
+        return _propagated([outputs[params["index"]]], given)[0]
     if op == "dynamic_slice":
         return _mixed(node, found, None, *[None] * node.ndim)
     return None

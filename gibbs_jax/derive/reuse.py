@@ -1,4 +1,4 @@
-"""Recognising a model and data that were derived a moment ago.
+"""Holding a model as it was when it was derived, and recognising one that was derived before.
 
 The model is always read afresh. What is compared is the result, graph for graph and array for
 array, so a changed global, closure or data set is never mistaken for the old one.
@@ -9,7 +9,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import hashlib
-from collections.abc import Callable, Hashable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -21,10 +22,68 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.compiling import Recent
 from gibbs_jax.engine.graph import CALLBACKS, Node
 from gibbs_jax.engine.state import nbytes
+from gibbs_jax.errors import ModelError
 from gibbs_jax.problem.model import Model, Site
+from gibbs_jax.reading.arguments import describe
+from gibbs_jax.reading.reader import Reader
 
 MAX_BYTES = 2**25  # of one model's data
 _recent = Recent(4)
+
+
+class Readings:
+    """A model in each float width, safe from later changes to the globals and arrays it reads.
+
+    With `at_once` it is read in both widths now. Otherwise the other width is read when it is
+    needed, and is refused if the model has changed by then.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        data: Mapping[str, Any],
+        held: Collection[str],
+        at_once: bool,
+    ) -> None:
+        self._arguments, self._first = (function, data, held), bool(jax.config.jax_enable_x64)
+        self._readers: dict[bool, Reader | Exception] = {self._first: Reader.of(*self._arguments)}
+        if at_once and graph.is_concrete(self._reader().statements):
+            try:
+                with jax.enable_x64(not self._first), warnings.catch_warnings(action="ignore"):
+                    self._readers[not self._first] = Reader.of(*self._arguments)
+            except Exception as error:  # It matters only to those who use that width.
+                self._readers[not self._first] = error
+
+    def _reader(self) -> Reader:
+        is_wide = bool(jax.config.jax_enable_x64)
+        if is_wide not in self._readers:
+            self.check_unchanged()
+            self._readers[is_wide] = Reader.of(*self._arguments)
+        if isinstance(found := self._readers[is_wide], Exception):
+            raise found
+        return found
+
+    def model(self, held: Collection[str] = ()) -> Model:
+        return self._reader().model(held)
+
+    def check_unchanged(self) -> None:
+        """Raise unless running the model now would give what it gave at first."""
+        with jax.enable_x64(self._first):
+            before = _identity(_said(self._reader()))
+            if before is None or before == _identity(_said(Reader.of(*self._arguments))):
+                return
+        raise ModelError(
+            f"{describe(self._arguments[0])} has changed since this sampler was derived from it, "
+            "and would have to be run again.\nRestore the global or array that it reads, pass "
+            "that as data, or derive a new sampler."
+        )
+
+
+def _said(reader: Reader) -> Any:
+    statements = reader.recording.statements.values()
+    return [
+        dataclasses.replace(s, constraint=None) for s in statements
+    ], reader.recording.deterministic
 
 
 class _Incomparable(Exception):
@@ -33,23 +92,28 @@ class _Incomparable(Exception):
 
 def reused(model: Model, build: Callable[[], Programs]) -> Programs:
     """`build()`, or what it gave not long ago for an equal model."""
+    identity = _identity(model, MAX_BYTES)
+    config = jax.config.jax_enable_x64, jax.config.jax_default_device
+    return build() if identity is None else _recent.get(graph.Structure((identity, config)), build)
+
+
+def _identity(part: Any, max_bytes: float = np.inf) -> Hashable:
+    """Equal for equal graphs on equal data, and None where that cannot be told."""
     roots: list[Node] = []
     try:
-        outline = _outline(model, roots)
-        nodes = graph.ancestors(roots)
-        lines = _lines(nodes, roots)
+        outline = _outline(part, roots)
     except _Incomparable:
-        return build()
-
-    def build_on_copies() -> Programs:
-        # The caller may later write to an array that the model closed over.
-        for node in nodes:
-            if node.value is not None and not (node.literal or isinstance(node.value, jax.Array)):
-                node.value = np.array(node.value, node.dtype)
-        return build()
-
-    config = jax.config.jax_enable_x64, jax.config.jax_default_device
-    return _recent.get(graph.Structure((outline, lines, config)), build_on_copies)
+        return None
+    nodes = graph.ancestors(roots)
+    data = [node for node in nodes if node.op == "constant"]
+    is_opaque = not all(node.known for node in data)
+    if is_opaque or any(graph.contains(node, CALLBACKS) for node in nodes):
+        return None
+    return (
+        None
+        if nbytes([x for x in nodes if x.value is not None]) > max_bytes
+        else (outline, _lines(nodes, roots))
+    )
 
 
 def _outline(part: Any, roots: list[Node]) -> Hashable:
@@ -75,10 +139,6 @@ def _outline(part: Any, roots: list[Node]) -> Hashable:
 
 
 def _lines(nodes: list[Node], roots: list[Node]) -> Hashable:
-    held = [node for node in nodes if node.value is not None]
-    is_opaque = any(node.op == "constant" and not node.known for node in held)
-    if is_opaque or nbytes(held) > MAX_BYTES or any(graph.contains(n, CALLBACKS) for n in nodes):
-        raise _Incomparable
     numbers = {node: number for number, node in enumerate(nodes)}
 
     def line(node: Node) -> Hashable:

@@ -13,7 +13,7 @@ from jax.tree_util import register_pytree_node_class
 
 from gibbs_jax.derive.exact_step import ExactStep
 from gibbs_jax.derive.programs import DerivedStep, Programs
-from gibbs_jax.derive.reuse import reused
+from gibbs_jax.derive.reuse import Readings, reused
 from gibbs_jax.derive.sweep import PlannedSweep, State
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Program
@@ -23,7 +23,6 @@ from gibbs_jax.errors import Message, ModelError
 from gibbs_jax.problem.model import Model
 from gibbs_jax.problem.plan import Plan
 from gibbs_jax.reading.given import arguments_for
-from gibbs_jax.reading.reader import read_model
 from gibbs_jax.rules import DEFAULT, Rule
 from gibbs_jax.rules.planner import Choices, Planner
 
@@ -58,14 +57,16 @@ def derive(
     """
     given = arguments_for(model, data)
     choices = None if rules is None else tuple(rules), copy(force or {}), copy(forbid or {})
-    request = _Request(model, given, dict(steps or {}), dict(init or {}), textbook, *choices)
+    steps, readings = dict(steps or {}), Readings(model, given, tuple(steps or ()), at_once=True)
+    request = _Request(model, given, readings, steps, dict(init or {}), textbook, *choices)
     return DerivedSampler(request)
 
 
 def derive_or_reuse(model: Callable[..., Any], data: Mapping[str, Any] | None) -> DerivedSampler:
     """`derive` with its defaults. It plans and traces nothing for a model that it has just seen."""
-    request = _Request(model, arguments_for(model, data), {}, {}, textbook=False)
-    read = read_model(model, request.data, ())
+    given = arguments_for(model, data)
+    readings = Readings(model, given, (), at_once=jnp.result_type(float) == jnp.float32)
+    request, read = _Request(model, given, readings, {}, {}, textbook=False), readings.model()
     programs = reused(read, lambda: Programs(PlannedSweep(read, {}, {}, request.planner())))
     request.derived[jnp.result_type(float)] = programs
     return DerivedSampler(request)
@@ -77,6 +78,7 @@ class _Request:
 
     model: Callable[..., Any]
     data: dict[str, Any]
+    readings: Readings
     steps: dict[str, Step]
     init: dict[str, Any]
     textbook: bool
@@ -92,9 +94,9 @@ class _Request:
     def programs(self) -> Programs:
         width = jnp.result_type(float)
         if width not in self.derived:
-            planner, model = self.planner(), read_model(self.model, self.data, self.steps)
+            planner, model = self.planner(), self.readings.model()
             if kept := [s.name for s, _ in model.childless if not planner.forward_rule(s.name)]:
-                model = read_model(self.model, self.data, [*self.steps, *kept])
+                model = self.readings.model(kept)
             self.derived[width] = Programs(PlannedSweep(model, self.steps, self.init, planner))
         return self.derived[width]
 
@@ -184,7 +186,9 @@ class DerivedSampler(Sampler):
     def with_data(self, data: Mapping[str, Any]) -> DerivedSampler:
         """The sampler for the same model with some arguments replaced. They may be traced."""
         merged = arguments_for(self._request.model, data, self._request.data)
-        return DerivedSampler(replace(self._request, data=merged, derived={}))
+        self._request.readings.check_unchanged()
+        readings = Readings(self.model, merged, tuple(self._request.steps), at_once=False)
+        return DerivedSampler(replace(self._request, data=merged, readings=readings, derived={}))
 
     def with_values(self, state: State, values: Mapping[str, Any]) -> State:
         """`state` with its tuning kept and these sites changed. Sites that it lacks are ignored."""
@@ -194,8 +198,7 @@ class DerivedSampler(Sampler):
 
     def conditional(self, site: str) -> ExactStep:
         """The exact step for one site given all the others, on a plain dict of site values."""
-        held = {**dict.fromkeys(self.latent_sites), **self._request.steps}
-        model = read_model(self._request.model, self._request.data, held)
+        model = self._request.readings.model(self.latent_sites)
         return ExactStep(model, site, self._request.planner())
 
     def in_working_precision(self) -> DerivedSampler:

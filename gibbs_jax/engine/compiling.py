@@ -34,7 +34,7 @@ def options(platform: str, one_thread: bool, is_hot: bool = False) -> dict[str, 
 
 def default_platform() -> str:
     device = jax.config.jax_default_device
-    return getattr(device, "platform", device) or jax.default_backend()
+    return device.platform if isinstance(device, jax.Device) else device or jax.default_backend()
 
 
 class Recent:
@@ -64,15 +64,10 @@ class Recent:
 
 @cache
 def _accepted(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
-    """The options that this version of XLA knows. It names the first one that it refuses."""
-    remaining = dict(options)
-    lowered = jax.jit(lambda: ()).lower()
-    while remaining:
-        try:
-            lowered.compile(remaining)
-            break
-        except jax.errors.JaxRuntimeError as error:
-            remaining.pop(
-                next((name for name in remaining if name in str(error)), next(iter(remaining)))
-            )
-    return remaining
+    """The options that this version of XLA knows."""
+    try:
+        jax.jit(lambda: ()).lower().compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        half = len(options) // 2
+        return _accepted(options[:half]) | _accepted(options[half:]) if half else {}
+    return dict(options)

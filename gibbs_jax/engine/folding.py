@@ -33,6 +33,8 @@ def fold(outputs: Any, env: Mapping[Node, Any] | None = None, keep_wide: bool = 
             if node.value is not None:
                 values[node] = held(node, node.value) if node.unrounded is None else node.unrounded
                 continue
+            if node.op == "variable":
+                raise KeyError(f"No value was given for {node}.")
             values[node] = apply(node, [values[source] for source in node.inputs])
             uses.subtract(node.inputs)
             for source in node.inputs:

@@ -19,9 +19,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from gibbs_jax import internals
+from gibbs_jax.engine.primitives import operation_name
 from gibbs_jax.engine.special import lgamma
 
-# Primitives that only wrap a body. Inlining drops a custom derivative, never changes a value.
+# Primitives that only wrap a body. They are inlined, but for a `custom_jvp` of the user's.
 _CALLS = frozenset(
     {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat", "remat2", "checkpoint"}
     | {"custom_jvp_call", "custom_vjp_call"}
@@ -112,9 +114,8 @@ def constant(value: Any) -> Node:
     node = Node("constant", jax.typeof(value))
     node.value, node.literal = value, False
     node.known = not isinstance(value, jax.core.Tracer) and isinstance(node.dtype, np.dtype)
-    if type(value).__name__ == "TypedNdArray" and not node.aval.weak_type:
-        # While JAX's wrapper of a NumPy array lives, traces of either float width reuse it, so a
-        # float64 run would get data that were rounded to float32.
+    if internals.is_converted(value) and not node.aval.weak_type:
+        # While JAX's wrapper of a NumPy array lives, traces of either float width reuse it.
         node.value = np.asarray(value)
     return node
 
@@ -130,10 +131,16 @@ def literal(value: Any, aval: Any) -> Node:
     return node
 
 
-def trace(function: Callable[..., Any], *args: Any, effects: list[Node] | None = None) -> Any:
+def trace(
+    function: Callable[..., Any],
+    *args: Any,
+    effects: list[Node] | None = None,
+    fresh: internals.FreshTraces | None = None,
+) -> Any:
     """Apply `function` to pytrees of nodes. Leaves that are no nodes are passed as they are.
 
     Operations with side effects are appended to `effects`, since no output may lead to them.
+    Give `fresh` for a function of the user's, which may read anything.
     """
     leaves, tree = jax.tree.flatten(args)
     nodes = [leaf for leaf in leaves if isinstance(leaf, Node)]
@@ -143,7 +150,11 @@ def trace(function: Callable[..., Any], *args: Any, effects: list[Node] | None =
         given = (next(rest) if isinstance(x, Node) else x for x in leaves)
         return function(*jax.tree.unflatten(tree, given))
 
-    closed, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*(node.aval for node in nodes))
+    avals = [node.aval for node in nodes]
+    if fresh:
+        closed, shapes = fresh(on_arrays, *avals)
+    else:
+        closed, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*avals)
     return jax.tree.unflatten(jax.tree.structure(shapes), _splice(closed, nodes, {}, effects))
 
 
@@ -300,7 +311,7 @@ def results(node: Node) -> list[Node]:
 
 def bodies(node: Node) -> list[tuple[list[Node], list[Node]]]:
     """The variables and results of a while loop's test and step, of each branch, or of a call."""
-    names = ("cond_jaxpr", "body_jaxpr") if node.op == "while" else ("jaxpr",)
+    names = [x for x in ("cond_jaxpr", "body_jaxpr", "jaxpr", "call_jaxpr") if x in node.params]
     found = []
     for closed in node.params.get("branches") or [node.params[name] for name in names]:
         inputs = [variable(aval) for aval in closed.in_avals]
@@ -374,7 +385,7 @@ def _operation(
 def _splice(
     closed: Any, inputs: Sequence[Node], seen: dict[Hashable, Node], effects: list[Node] | None
 ) -> list[Node]:
-    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    jaxpr, consts = internals.jaxpr_parts(closed)
     env = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, consts, strict=True):
         env[var] = seen.setdefault(_identity(value), constant(value))
@@ -387,15 +398,17 @@ def _splice(
     for eqn in jaxpr.eqns:
         sources = [read(atom) for atom in eqn.invars]
         primitive, avals = eqn.primitive, tuple(var.aval for var in eqn.outvars)
-        if primitive.name in _CALLS and eqn.params.get("name") not in _SEALED:
+        is_sealed = eqn.params.get("name") in _SEALED or internals.has_users_derivative(eqn)
+        if primitive.name in _CALLS and not is_sealed:
             outputs = _splice(_body(eqn), sources, seen, effects)
-        elif type(eqn.params.get("_prim")).__name__ == "Einsum":  # One operation since JAX 0.12.
-            outputs = [trace(eqn.params["_prim"].expand, *sources)]
+        elif expand := internals.expansion(eqn):
+            outputs = [trace(expand, *sources)]
         else:
             # Two equal side effects are still two.
             signature = _signature(eqn), len(effects) if eqn.effects and effects else 0
             aval = avals if primitive.multiple_results else avals[0]
-            node = _operation(primitive.name, primitive, eqn.params, signature, sources, aval)
+            op = operation_name(primitive.name, eqn.params, [*avals, *(x.aval for x in sources)])
+            node = _operation(op, primitive, eqn.params, signature, sources, aval)
             if primitive.name == "pvary" or "axis_name" in eqn.params:  # Only under `shard_map`.
                 node.known = False
             if eqn.effects:
@@ -421,7 +434,7 @@ def _identity(value: Any) -> Hashable:
 
 def _signature(eqn: core.JaxprEqn) -> Hashable:
     if eqn.primitive.name in _CALLS:
-        return _parameter_key(_body(eqn))
+        return _parameter_key(_body(eqn)), eqn.primitive.name.startswith("custom")
     params = sorted(eqn.params.items())
     return eqn.primitive.name, tuple((name, _parameter_key(value)) for name, value in params)
 
@@ -445,7 +458,7 @@ def _parameter_key(value: Any) -> Hashable:
 
 def _jaxpr_key(closed: Any) -> Hashable:
     """Equal for bodies that compute the same thing, their embedded constants included."""
-    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    jaxpr, consts = internals.jaxpr_parts(closed)
     numbers: dict[Any, int] = {}
 
     def name(atom: Any) -> Hashable:

@@ -28,6 +28,9 @@ _COMPILE_PROGRAM, _COMPILE_OPERATION = 0.1, 3e-3
 _TYPICAL_TURNS = 3  # of a while loop
 _THREADED = 2**18  # elements, from which an array is worth sharing among the cores
 _VIEWS = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", "item"})
+_STEPS = frozenset(
+    ["bitcast_convert_type", "ceil", "eq", "floor", "ge", "gt", "le", "lt", "ne", "round"]
+)
 _bodies, _executables = Recent(256), Recent(32)
 
 
@@ -99,7 +102,7 @@ def operation(node: Node, widen: bool = False) -> Callable[..., Any]:
 
     def run(_: Spent, *arrays: Any) -> Any:
         if widen:
-            arrays = _exact(node, arrays) if node.op == "bitcast_convert_type" else _wide(arrays)
+            arrays = _exact(node, arrays) if _shows_rounding(node) else _wide(arrays)
         result = rule(*arrays, **params) if rule else NotImplemented
         if result is NotImplemented:
             return _in_jax(node, arrays)
@@ -157,6 +160,7 @@ _CONTROL: dict[str, Callable[..., list[Any]]] = {
     "cond": _cond,
     "jit": _call,
     "pjit": _call,
+    "custom_jvp_call": _call,
 }
 
 
@@ -218,6 +222,11 @@ def _held_type(aval: Any) -> np.dtype | None:
 
 def _is_threefry(aval: Any) -> bool:
     return not isinstance(aval.dtype, np.dtype) and str(aval.dtype) == "key<fry>"
+
+
+def _shows_rounding(node: Node) -> bool:
+    """Whether an operation can tell a float32 from the float64 that it was rounded from."""
+    return node.op in _STEPS or (node.op == "convert_element_type" and node.dtype.kind != "f")
 
 
 def _exact(node: Node, arrays: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """JAX's primitives in NumPy. A rule returns `NotImplemented` for a case that it leaves to JAX.
 
 A Threefry key is held as one 64-bit integer, so the rules that only move elements serve keys too.
+`primitives.py` lists the parameters that can reach a rule.
 """
 
 import math
@@ -209,8 +210,8 @@ def _cholesky(x: Any, **_: Any) -> Any:
         return NotImplemented  # JAX answers with NaN.
 
 
-def _eigh(x: Any, *, lower: bool, subset_by_index: Any, **_: Any) -> Any:
-    if subset_by_index is not None or not np.isfinite(x).all():
+def _eigh(x: Any, *, lower: bool, **_: Any) -> Any:
+    if not np.isfinite(x).all():
         return NotImplemented
     values, vectors = np.linalg.eigh(x, "L" if lower else "U")
     return [vectors, values]

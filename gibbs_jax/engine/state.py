@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.step import State, is_bookkeeping
+
+_TYPED = (np.ndarray, np.generic, Node, jax.core.ShapedArray, jax.ShapeDtypeStruct, jax.Array)
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
@@ -29,7 +32,7 @@ def same_structure(first: Any, second: Any) -> bool:
 
 
 def is_float(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return isinstance(leaf, _TYPED) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def fixed_key(number: int) -> jax.Array:
@@ -39,7 +42,7 @@ def fixed_key(number: int) -> jax.Array:
 
 
 def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, _TYPED) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def strongly_typed(state: State) -> State:
@@ -142,7 +145,7 @@ def _checked_entry(who: str, name: str, before: Any, after: Any) -> Any:
     if old.dtype == new.dtype:
         return after
     # These two differences come from the x64 flag, not from the step, and the cast loses nothing.
-    is_python_number = new.weak_type and new.dtype.kind == getattr(old.dtype, "kind", None)
+    is_python_number = new.weak_type and not is_key(old) and new.dtype.kind == old.dtype.kind
     if is_python_number or (new.dtype, old.dtype) == (np.int32, np.int64):
         return lax.convert_element_type(after, old.dtype)
     raise TypeError(

@@ -15,10 +15,11 @@ from jax import lax
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
-from gibbs_jax.engine.stale import traced_afresh
+from gibbs_jax.engine.rewriting import self_contained
 from gibbs_jax.engine.state import checked_update, is_key, same_structure, strongly_typed
 from gibbs_jax.engine.step import Key, State, Step, looped, preparer
 from gibbs_jax.errors import Message
+from gibbs_jax.internals import FreshTraces
 from gibbs_jax.random import fold_in, split
 
 # Iterations are counted, and folded into keys, as 32-bit integers.
@@ -63,9 +64,10 @@ def checked_key(key: Any) -> Any:
         if not np.iinfo(dtype).min <= key <= np.iinfo(dtype).max:
             raise ValueError(f"The seed {key} does not fit in {dtype}. Use a smaller one.")
         return np.asarray(key, dtype)
-    is_raw = getattr(key, "dtype", None) == np.uint32 and key.ndim == 1
+    is_array = isinstance(key, jax.Array | np.ndarray)
+    is_raw = is_array and key.dtype == np.uint32 and key.ndim == 1
     if not (is_raw or (is_key(key) and key.ndim == 0)):
-        what = f"an array of shape {key.shape}" if hasattr(key, "shape") else type(key).__name__
+        what = f"an array of shape {key.shape}" if is_array else type(key).__name__
         raise TypeError(
             f"The first argument must be one random key, such as jax.random.key(0), or an "
             f"integer seed. Got {what}."
@@ -107,6 +109,7 @@ class Tracer:
     ) -> None:
         self._varying, self._inspect = varying, inspect
         self._constants: dict[int, Node] = {}
+        self._fresh = FreshTraces()
 
     def chain(
         self,
@@ -157,12 +160,11 @@ class Tracer:
                 return Program(code, function.data)
         inputs = jax.tree.map(graph.variable, examples)
         lifted = jax.tree.map(self._lift, function)
-
-        def traced() -> tuple[Any, list[Node]]:
-            effects: list[Node] = []
-            return graph.trace(apply, lifted, *inputs, effects=effects), effects
-
-        outputs, effects = traced_afresh(traced)
+        effects: list[Node] = []
+        fresh = None if apply == self._seed else self._fresh
+        outputs = graph.trace(apply, lifted, *inputs, effects=effects, fresh=fresh)
+        if any(graph.contains(node, ["pure_callback"]) for node in graph.ancestors(outputs)):
+            outputs, effects = self_contained((outputs, effects))
         if is_step and self._inspect:
             self._inspect(outputs)
         return Program.from_graph(inputs, outputs, effects)

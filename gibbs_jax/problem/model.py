@@ -121,6 +121,7 @@ class Model:
     reported: dict[str, Node]  # Latent and deterministic sites.
     completed: dict[str, Node]  # Observed sites with their missing values filled in.
     checks: list[tuple[Node, str]]  # What must hold of data that are not known yet.
+    references: list[Term] = field(default_factory=list)  # NumPyro's own, to check `terms` by.
 
 
 def touching(terms: Iterable[Term], *sites: Site) -> list[Term]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gibbs_jax.engine.state import is_float
 from gibbs_jax.errors import ModelError
 from gibbs_jax.tables.frames import Convertible, Frame, as_array
 
@@ -49,6 +50,11 @@ def describe(model: Callable[..., Any]) -> str:
     return f"Model {code.co_name!r} ({Path(code.co_filename).name}:{code.co_firstlineno})"
 
 
+@runtime_checkable
+class _ArrayLike(Protocol):
+    def __array__(self) -> np.ndarray: ...
+
+
 def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
     """The data with lists and table columns as arrays, safe from later changes by the caller."""
 
@@ -63,7 +69,7 @@ def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
             return array if array.dtype.kind in "biuf" else [copied(item) for item in value]
         if type(value) is dict:
             return {name: copied(item) for name, item in value.items()}
-        if not hasattr(value, "__array__"):
+        if not isinstance(value, _ArrayLike):
             return value
         array = as_array(value)
         return array.view(Column) if isinstance(value, Convertible) else array
@@ -113,35 +119,63 @@ def indexable(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def in_working_precision(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Floats in JAX's current default width, with their NaNs marked as raw."""
+    """The data with their NaNs marked as raw, and no wider on the device than JAX's floats.
+
+    NumPy data keep their width: the model's own centring then loses nothing, and a comparison such
+    as `y <= 0.1` comes out as it does outside.
+    """
     real = jnp.result_type(float)
 
     def cast(value: Any) -> Any:
-        # JAX remembers the width in which it first saw an array, but a view is new to it.
-        own = value.view() if isinstance(value, np.ndarray) else value
-        if not isinstance(value.dtype, np.dtype) or not jnp.issubdtype(value.dtype, jnp.floating):
-            return own
+        if not is_float(value):
+            return value
+        is_too_wide = isinstance(value, jax.Array) and value.dtype.itemsize > real.itemsize
         if isinstance(value, jax.core.Tracer):
-            return value.astype(real)
-        gaps = np.isnan(np.asarray(value))
-        # Wide NumPy data stay wide, so that the model's own centring of them loses nothing.
-        is_wide = isinstance(value, np.ndarray) and value.dtype == np.float64
-        if (value.dtype == real or is_wide) and not gaps.any():
-            return own
-        array = np.array(value, real, subok=True)
-        array.view(f"u{real.itemsize}")[gaps] = _RAW_NAN[real.itemsize]
-        with jax.core.eval_context():
-            return jax.device_put(array) if isinstance(value, jax.Array) else array
+            return value.astype(real) if is_too_wide else value
+        has_gaps = np.isnan(np.asarray(value)).any()
+        if not (has_gaps or is_too_wide):
+            return value
+        dtype = min(real, np.promote_types(value.dtype, "f4"), key=lambda x: x.itemsize)
+        return _like(value, np.array(value, dtype, subok=True))
 
     with np.errstate(invalid="ignore"):
         return each_array(cast, dict(data))
 
 
+def widened(data: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The data with narrow floats in JAX's width, or None if there are none.
+
+    Each is read as the decimal that it prints as, and so stays equal to a limit written that way.
+    """
+    real, changed = jnp.result_type(float), []
+
+    def cast(value: Any) -> Any:
+        if not is_float(value) or value.dtype.itemsize >= real.itemsize:
+            return value
+        changed.append(value)
+        if isinstance(value, jax.core.Tracer):
+            return value.astype(real)
+        return _like(value, np.asanyarray(value).astype("f4").astype("S32").astype(real))
+
+    with np.errstate(invalid="ignore"):
+        wide = each_array(cast, dict(data))
+    return wide if changed else None
+
+
+def _like(original: Any, array: np.ndarray) -> Any:
+    """A new array with its NaNs marked, where the original was: on the host or on the device."""
+    array.view(f"u{array.itemsize}")[np.isnan(array)] = _RAW_NAN[array.itemsize]
+    with jax.core.eval_context():
+        return jax.device_put(array) if isinstance(original, jax.Array) else array
+
+
 # Signalling NaNs: copying keeps their bits, and any arithmetic changes them.
 _RAW_NAN = {4: 0x7FA0_0001, 8: 0x7FF4_0000_0000_0001}
+_WIDENED_RAW_NAN = 0x7FFC_0000_2000_0000
 
 
 def has_only_raw_nans(array: np.ndarray) -> bool:
     """Whether every NaN came straight from the data, as opposed to NumPy's arithmetic."""
     gaps = array[np.isnan(array)]
-    return bool(np.all(gaps.view(f"u{array.itemsize}") == _RAW_NAN.get(array.itemsize)))
+    bits = gaps.view(f"u{array.itemsize}").astype("u8")
+    return bool(np.all((bits == _RAW_NAN.get(array.itemsize)) | (bits == _WIDENED_RAW_NAN)))

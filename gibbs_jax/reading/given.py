@@ -11,7 +11,6 @@ from gibbs_jax.partials import bound_arguments
 from gibbs_jax.reading.arguments import (
     check_arguments,
     describe,
-    in_working_precision,
     snapshot,
 )
 from gibbs_jax.reading.recording import Recorder
@@ -72,7 +71,7 @@ def _with_matrices(model: Callable[..., Any], data: dict[str, Any]) -> dict[str,
 
 def _runs(model: Callable[..., Any], data: Mapping[str, Any]) -> bool:
     try:
-        Recorder(model, in_working_precision(data)).latent_types()
+        Recorder(model, data).latent_types()
     except (ModelError, LookupError, AttributeError):
         return False
     return True

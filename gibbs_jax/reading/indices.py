@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from gibbs_jax.analysis.operations import moved, steering
+from gibbs_jax.analysis.operations import fills_with_invalid
 from gibbs_jax.analysis.reach import are_affected
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.rewriting import called
 from gibbs_jax.problem.model import Site
 from gibbs_jax.problem.place import Place, first_element
-from gibbs_jax.reading.validation import INDEX_REMEDY, Pending
+from gibbs_jax.reading.validation import INDEX_REMEDY, Pending, trial_point
+
+_MAX_TURNS = 2**22  # of a while loop, which need not end at the point where it is tried
+_FAR = 2**30  # stands for the bound of a count that has none
 
 
 def check_indices(
@@ -26,35 +31,114 @@ def check_indices(
     later: Pending,
 ) -> None:
     """Check the indices under each root, with latent labels at their least and greatest."""
-    extremes = [_labels_at(side, sites) for side in ("low", "high")]
     seen: set[Node] = set()
     for place, nodes in roots:
         new = [node for node in graph.ancestors(nodes, stop=seen) if node not in seen]
         seen.update(new)
-        for node, index, length, last in ((x, *found) for x in new for found in _indices(x)):
-            if graph.is_concrete(index):
-                for env in extremes if index.variables else [{}]:
-                    values = fold(index, env) if index.variables <= env.keys() else np.zeros(0)
-                    bad = (values < 0) | (values > last)
-                    if bad.any() and not _is_masked(node, bad, outputs):
-                        raise place.error(
-                            _cause(values, bad, length), INDEX_REMEDY, first_element(bad)[0]
-                        )
-            elif not index.variables:
-                valid = graph.call(_all_within, index, last)
-                later.append((valid, f"{place}: an index is out of range. {INDEX_REMEDY}"))
+        for node in new:
+            for index, length, last in _indices(node):
+                _check_index(place, node, index, length, last, sites, outputs, later)
+            if node.op in ("cond", "while") and (stray := _strays([node])):
+                _check_inside(place, stray, sites, later)
 
 
-def _labels_at(side: str, sites: Sequence[Site]) -> dict[Node, np.ndarray]:
-    return {
-        site.variable: np.broadcast_to(fold(bound), site.shape).astype(site.variable.dtype)
-        for site in sites
-        if site.kind == "integer" and (bound := getattr(site, side)) and bound.known
-    }
+def _check_index(
+    place: Place,
+    node: Node,
+    index: Node,
+    length: int,
+    last: int,
+    sites: Sequence[Site],
+    outputs: Sequence[Node],
+    later: Pending,
+) -> None:
+    if not graph.is_concrete(index):
+        if not index.variables:
+            valid = graph.trace(lambda x: ~_is_outside(node, x, last).any(), index)
+            later.append((valid, f"{place}: an index is out of range. {INDEX_REMEDY}"))
+        return
+    # A count without a bound is clamped, as in NumPyro, unless the lookup would give NaN.
+    fills = node.primitive.name == "gather" and node.params["mode"].name == "FILL_OR_DROP"
+    for env in _extremes(sites, _FAR if fills else None) if index.variables else [{}]:
+        values = fold(index, env) if index.variables <= env.keys() else np.zeros(0)
+        bad = _is_outside(node, values, last)
+        if bad.any() and not _is_masked(node, bad, outputs):
+            raise place.error(_cause(values, bad, length), INDEX_REMEDY, first_element(bad)[0])
 
 
-def _all_within(index: Array, last: int) -> Array:
-    return jnp.all((index >= 0) & (index <= last))
+def _check_inside(place: Place, stray: Node, sites: Sequence[Site], later: Pending) -> None:
+    cause = "an index inside a loop or a branch is out of range."
+    if graph.is_concrete(stray):
+        point = trial_point(sites)
+        mirrored = point | {s.variable: -point[s.variable] for s in sites if _is_real_line(s)}
+        if any(fold(stray, x | env) for x in (point, mirrored) for env in _extremes(sites, None)):
+            raise place.error(cause, INDEX_REMEDY)
+    elif not stray.variables:
+        later.append((graph.call(jnp.logical_not, stray), f"{place}: {cause} {INDEX_REMEDY}"))
+
+
+def _is_real_line(site: Site) -> bool:
+    return site.kind == "real" and not site.bounds
+
+
+def _extremes(sites: Sequence[Site], far: int | None) -> list[dict[Node, np.ndarray]]:
+    """The discrete sites at their least and at their greatest."""
+    found: list[dict[Node, np.ndarray]] = [{}, {}]
+    for site in (site for site in sites if site.kind == "integer"):
+        for env, bound, otherwise in zip(found, (site.low, site.high), (None, far), strict=True):
+            value = otherwise if bound is None else fold(bound) if bound.known else None
+            if value is not None:
+                env[site.variable] = np.broadcast_to(value, site.shape).astype(site.variable.dtype)
+    return found
+
+
+def _is_outside(node: Node, index: Any, last: int) -> Any:
+    """A scatter skips a negative index, which is how `segment_sum` is told to leave a row out."""
+    return (index > last) | ((index < 0) & (not node.primitive.name.startswith("scatter")))
+
+
+def _strays(outputs: Sequence[Node]) -> Node | None:
+    """Whether an index is out of range where it is used, by these nodes or inside them."""
+    flags = []
+    for node in outputs:
+        for index, _, last in _indices(node):
+            flags.append(graph.trace(partial(_is_outside, node, last=last), index))
+        if node.op in ("cond", "while", "scan") and not graph.contains(node, graph.CALLBACKS):
+            bodies = graph.bodies(node)
+            inner = [_strays(graph.ancestors(results)) for _, results in bodies]
+            if any(inner):
+                never = graph.trace(lambda: jnp.zeros((), bool))
+                pairs = zip(bodies, inner, strict=True)
+                flagged = [(inputs, [*results, x or never]) for (inputs, results), x in pairs]
+                flags.append(graph.trace(partial(_ever, node, flagged), node.inputs))
+    return graph.trace(lambda xs: jnp.stack([x.any() for x in xs]).any(), flags) if flags else None
+
+
+def _ever(node: Node, bodies: list[tuple[list[Node], list[Node]]], arrays: Sequence[Array]) -> Any:
+    """Run a loop or branch, and say whether the last result of a body was ever true."""
+    run = [partial(called, body, graph.evaluate) for body in bodies]
+    if node.op == "cond":
+        return lax.switch(arrays[0], [lambda *x, f=f: f(*x)[-1] for f in run], *arrays[1:])
+    if node.op == "scan":
+        fixed, carried = graph.scan_counts(node)
+
+        def step(carry: list[Array], row: Any) -> tuple[list[Array], Array]:
+            results = run[0](*arrays[:fixed], *carry, *row)
+            return results[:carried], results[-1]
+
+        first, rows = list(arrays[fixed : fixed + carried]), arrays[fixed + carried :]
+        return lax.scan(step, first, rows, node.params["length"], node.params["reverse"])[1]
+    tested = node.params["cond_nconsts"]
+    count = tested + node.params["body_nconsts"]
+
+    def goes_on(state: tuple) -> Array:  # Under vmap, the loop is followed while all go on.
+        return run[0](*arrays[:tested], *state[0])[0].all() & ~state[1] & (state[2] < _MAX_TURNS)
+
+    def turn(state: tuple) -> tuple:
+        *carry, stray = run[1](*arrays[tested:count], *state[0])
+        return carry, stray, state[2] + 1
+
+    return lax.while_loop(goes_on, turn, (list(arrays[count:]), False, 0))[1]
 
 
 def _is_masked(node: Node, bad: np.ndarray, outputs: Sequence[Node]) -> bool:
@@ -81,12 +165,14 @@ def _cause(index: np.ndarray, bad: np.ndarray, length: int) -> str:
 
 def _indices(node: Node) -> list[tuple[Node, int, int]]:
     """Each index of an operation, with the length of its axis and its largest valid value."""
-    if node.op in ("dynamic_slice", "dynamic_update_slice"):
-        window = node.shape if node.op == "dynamic_slice" else node.inputs[1].shape
-        triples = zip(steering(node), node.inputs[0].shape, window, strict=True)
+    op = node.primitive.name if node.primitive else node.op
+    if op in ("dynamic_slice", "dynamic_update_slice"):
+        window = node.shape if op == "dynamic_slice" else node.inputs[1].shape
+        starts = node.inputs[len(node.inputs) - node.ndim :]
+        triples = zip(starts, node.inputs[0].shape, window, strict=True)
         return [(index, length, length - size) for index, length, size in triples]
-    gathers = node.op == "gather" and moved(node) and not _clips_on_purpose(node)
-    if not gathers and not node.op.startswith("scatter"):
+    gathers = op == "gather" and fills_with_invalid(node) and not _clips_on_purpose(node)
+    if not gathers and not op.startswith("scatter"):
         return []
     dims, shape = node.params["dimension_numbers"], node.inputs[0].shape
     axes = dims.start_index_map if gathers else dims.scatter_dims_to_operand_dims

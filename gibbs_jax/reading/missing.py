@@ -46,6 +46,22 @@ class Gaps:
         at = np.nonzero(self.where)
         return graph.trace(lambda x: jnp.broadcast_to(x, self.where.shape)[at], node)
 
+    def unweighted(self, statement: Statement) -> Statement:
+        """The statement with its scale on the observed elements alone.
+
+        A power of a missing value's density would not integrate to 1, and so would count as data.
+        """
+        if statement.scale is None:
+            return statement
+        event = tuple(range(-statement.event_dim, 0))
+        absent = self.where.all(axis=event)
+        if np.any(partial := self.where.any(axis=event) & ~absent):
+            index, element = first_element(partial)
+            remedy = "Leave the row out, or remove the scale."
+            raise statement.place.error(f"{element} is scaled and partly missing.", remedy, index)
+        scale = graph.trace(lambda scale: jnp.where(absent, 1, scale), statement.scale)
+        return dataclasses.replace(statement, scale=scale)
+
     def masked_out(self, statement: Statement) -> Statement:
         """The statement about the observed elements alone."""
         seen = graph.constant(~self.where)

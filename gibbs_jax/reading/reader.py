@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +16,12 @@ from gibbs_jax.analysis.signs import Sign, declare, sign
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.rewriting import self_contained
 from gibbs_jax.errors import ModelError
 from gibbs_jax.problem.model import Factor, Model, Role, Site, Term, substituted
 from gibbs_jax.problem.place import Place
 from gibbs_jax.reading import indices, nonfinite, validation
-from gibbs_jax.reading.arguments import describe, in_working_precision
+from gibbs_jax.reading.arguments import describe
 from gibbs_jax.reading.families import FAMILIES
 from gibbs_jax.reading.missing import Gaps, find_gaps, whole_when_known
 from gibbs_jax.reading.recording import Recorder
@@ -35,12 +36,7 @@ def read_model(
     function: Callable[..., Any], data: Mapping[str, Any], held: Collection[str]
 ) -> Model:
     """Sites in `held` stay in the state even if they have no children."""
-    reader = Reader(Recorder(function, in_working_precision(data)))
-    reader.impute()
-    if not reader.variables:
-        raise ModelError(f"{describe(function)} has no latent site, so there is nothing to sample.")
-    reader.find_childless(held)
-    return reader.model()
+    return Reader.of(function, data, held).model()
 
 
 class Reader:
@@ -51,18 +47,55 @@ class Reader:
         self.variables = {n: graph.variable(t, n) for n, t in recorder.latent_types().items()}
         self.values = dict(self.variables)
         self.gaps: dict[str, Gaps] = {}
-        self.drawn: set[str] = set()
+        self.drawn: set[str] = set()  # The sites whose statements have a draw.
+        self.held: list[str] = []
         self._record()
+        if _rounds_a_site(self._computed) and recorder.widen():
+            recorder.latent_types()
+            self._record()
         if self.recording.empty and not any(s.observed for s in self.statements.values()):
             remedy = "Check how the data were read. To sample the prior, pass None for them."
             raise self.recording.empty[0].error("its observed values are empty.", remedy)
 
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], data: Mapping[str, Any], held: Collection[str]
+    ) -> Reader:
+        """A reader that has no more need to run the model."""
+        reader = cls(Recorder(function, data))
+        reader.impute()
+        if not reader.variables:
+            raise ModelError(
+                f"{describe(function)} has no latent site, so there is nothing to sample."
+            )
+        reader.find_childless(held)
+        return reader
+
     def _record(self) -> None:
         self.recording = found = self.recorder.record(self.values, self.key, self.drawn)
-        self.carried: list[Node] = []
-        nodes = (list(found.statements.values()), found.deterministic)
-        statements, self.deterministic = unroll_scans(nodes, self.carried)
-        self.statements: dict[str, Statement] = {s.place.name: s for s in statements}
+        carried: list[Node] = []
+        statements = [
+            replace(self.gaps[name].unweighted(s) if name in self.gaps else s, reference=None)
+            for name, s in found.statements.items()
+        ]
+        statements, deterministic = unroll_scans((statements, found.deterministic), carried)
+        # Everything that the model computes, by the site to blame for it.
+        self._computed: list[tuple[Place, Any]] = [
+            (s.place, [s.parameters, s.given, s.low, s.high, s.mask, s.scale, s.log_prob])
+            for s in statements
+        ]
+        self._computed += [(self.recorder.places[name], x) for name, x in deterministic.items()]
+        places = [s.place for s in statements if s.within_scan] or [
+            x for x, _ in self._computed[-1:]
+        ]
+        carried = [x for x in carried if self.key not in x.variables]  # Not those of draws.
+        self._computed += [(place, carried) for place in places[:1]]
+        statements, self.deterministic = self_contained((statements, deterministic))
+        self.statements: dict[str, Statement] = {
+            s.place.name: s
+            for s in statements
+            if s.place.name not in deterministic or _parents(s)  # A `Delta` without a density.
+        }
 
     def impute(self) -> None:
         for name, statement in self.statements.items():
@@ -73,16 +106,19 @@ class Reader:
             self._record()
 
     def find_childless(self, held: Collection[str]) -> None:
+        names = (variable.params["name"] for variable in self.variables.values())
+        self.held = [name for name in names if name in held]
         self.drawn = _childless(self.statements, self.variables, held)
         if self.drawn:
             self._record()
             undrawable = [name for name in self.drawn if self.statements[name].draw is None]
-            held = [*held, *(self.variables[name].params["name"] for name in undrawable)]
-            self.drawn = _childless(self.statements, self.variables, held)
+            self.held += [self.variables[name].params["name"] for name in undrawable]
 
-    def model(self) -> Model:
+    def model(self, held: Collection[str] = ()) -> Model:
+        """The sites in `held` stay in the density too, even if they have no children."""
+        drawn = self.drawn and _childless(self.statements, self.variables, [*self.held, *held])
         sites = {
-            name: _site(statement, self.variables[name], self.gaps.get(name), name in self.drawn)
+            name: _site(statement, self.variables[name], self.gaps.get(name), name in drawn)
             for name, statement in self.statements.items()
             if name in self.variables
         }
@@ -91,10 +127,11 @@ class Reader:
             validation.check_values(statement, self.gaps.get(name), checks)
             validation.check_normalised(statement, list(sites.values()), checks)
             checks += whole_when_known(statement) if self.recorder.as_whole else []
-        terms, factors = self._density()
-        used = [pair for name in sites if name in self.drawn for pair in self._draw_inputs(name)]
+        terms, factors, references = self._density(drawn)
+        used = [pair for name in sites if name in drawn for pair in self._draw_inputs(name)]
         outputs = [*(term.log for term in terms), *(node for _, node in used)]
-        indices.check_indices(self._roots(), list(sites.values()), outputs, checks)
+        indices.check_indices(self._computed, list(sites.values()), outputs, checks)
+        validation.warn_of_masked_parents(self.statements, sites, terms)
         priors = {f.place.name: f.parameters for f in factors if f.place.name not in self.gaps}
         fields: dict[str, dict[str, Any]] = {
             name: {"parameters": priors.get(name, {}), "centre": s.centre, "spread": s.spread}
@@ -108,29 +145,35 @@ class Reader:
         reported = {name: (site.name, site.variable) for name, site in sites.items()}
         reported |= {name: (name, node) for name, node in self.deterministic.items()}
         return Model(
-            sites=[site for name, site in sites.items() if name not in self.drawn],
+            sites=[site for name, site in sites.items() if name not in drawn],
             terms=terms,
             factors=factors,
-            childless=[(sites[name], self._draw(name)) for name in sites if name in self.drawn],
+            childless=[(sites[name], self._draw(name)) for name in sites if name in drawn],
             key=self.key,
             reported=dict(reported[name] for name in self.recording.order if name in reported),
             completed={name: self.values[name] for name in self.gaps},
             checks=checks,
+            references=references,
         )
 
-    def _density(self) -> tuple[list[Term], list[Factor]]:
-        terms, factors = [], []
+    def _density(self, drawn: set[str]) -> tuple[list[Term], list[Factor], list[Term]]:
+        terms, factors, references = [], [], []
         for name, statement in self.statements.items():
             gaps = self.gaps.get(name)
-            if name in self.drawn:
+            if name in drawn:
                 if gaps is None:
                     continue
                 statement, gaps = gaps.masked_out(statement), None
+            reference = self.recording.statements[name].reference
+            if reference is None and statement.log_prob is not None:
+                parts = statement.log_prob, statement.mask, statement.scale, statement.shape
+                reference = graph.trace(_weighted, *parts)
+            references += [Term(reference, statement.place, Role.GENERIC)] if reference else []
             parameters = canonical_parameters(statement)
             own = terms_of(statement, parameters)
             terms += own if gaps is None else [_as_support(term, statement, gaps) for term in own]
             factors.append(_factor(statement, parameters))
-        return terms, factors
+        return terms, factors, references
 
     def _at_site(self, name: str, node: Node) -> Node:
         return self.gaps[name].taken(node) if name in self.gaps else node
@@ -143,15 +186,18 @@ class Reader:
         statement = self.statements[name]
         return [(statement.place, self._at_site(name, x)) for x in statement.parameters.values()]
 
-    def _roots(self) -> list[tuple[Place, Any]]:
-        """Everything that the model computes, by the site to blame for it."""
-        roots: list[tuple[Place, Any]] = [
-            (s.place, [s.parameters, s.given, s.low, s.high, s.mask, s.scale, s.log_prob])
-            for s in self.statements.values()
-        ]
-        roots += [(self.recorder.places[name], node) for name, node in self.deterministic.items()]
-        in_scans = [s.place for s in self.statements.values() if s.within_scan]
-        return [*roots, (in_scans[0] if in_scans else roots[-1][0], self.carried)]
+
+def _weighted(log_prob: jax.Array, mask: Any, scale: Any, shape: tuple[int, ...]) -> jax.Array:
+    weighted = jnp.broadcast_to(log_prob if scale is None else scale * log_prob, shape)
+    return weighted if mask is None else jnp.where(mask, weighted, 0)
+
+
+def _rounds_a_site(computed: Sequence[tuple[Place, Any]]) -> bool:
+    """Whether the model puts a real site in a narrower array, as in `zeros_like(y).at[0].set`."""
+    casts = (x for x in graph.ancestors([x for _, x in computed]) if x.op == "convert_element_type")
+    return any(
+        x.variables and x.dtype == np.float32 and x.inputs[0].dtype == np.float64 for x in casts
+    )
 
 
 def _childless(
@@ -167,7 +213,7 @@ def _childless(
         needed |= later | ({variables[name]} if later and name in variables else set())
         earlier |= {variables[name]} if name in variables else set()
     for name, statement in reversed([*statements.items()]):
-        plain = statement.scale is None and statement.mask is None
+        plain = statement.mask is None and (statement.scale is None or statement.observed)
         if statement.observed:
             plain = plain and not statement.event_dim and statement.value.shape == statement.shape
         free = name in variables and plain and variables[name] not in needed

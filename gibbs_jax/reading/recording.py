@@ -3,42 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import linecache
 import math
-import os
 import re
-import sys
-import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from gibbs_jax import random
+from gibbs_jax import internals, random
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.engine.stale import traced_afresh
 from gibbs_jax.errors import ModelError
 from gibbs_jax.problem.place import Place
-from gibbs_jax.reading.arguments import describe, indexable
+from gibbs_jax.reading.arguments import (
+    describe,
+    each_array,
+    in_working_precision,
+    indexable,
+    widened,
+)
 from gibbs_jax.reading.statement import Statement, read_statement, unwrapped
 
-_LIBRARIES = (
-    *(f"{Path(module.__file__ or '').parent}{os.sep}" for module in (jax, np, numpyro)),
-    str(Path(__file__).parents[1]),
-    contextlib.__file__,
-)
-_NUMPYRO_SETTINGS = threading.RLock()
+_ARRAYS = (np.ndarray, jax.Array)
 
 
 @dataclass
@@ -59,18 +55,35 @@ class Recorder:
     made_nan: bool = False  # NumPy arithmetic in the model made or touched a NaN.
     indexable: bool = False  # The model indexes NumPy data with something traced.
     as_whole: bool = False  # The model needs its observed labels as integers, but got floats.
+    stand_ins: set[str] = field(default_factory=set)  # Latent parts of sites with an `obs_mask`.
+    fresh: internals.FreshTraces = field(default_factory=internals.FreshTraces)
+
+    def __post_init__(self) -> None:
+        self.data = in_working_precision(self.data)
+
+    def trace(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`graph.trace` of a function that runs the model, on copies of what that closes over."""
+        nodes = graph.trace(function, *args, fresh=self.fresh)
+        own: list[Any] = [x.value for x in graph.ancestors(args)]
+        each_array(own.append, dict(self.data))
+        arrays = [x for x in own if isinstance(x, np.ndarray)]
+        for node in graph.ancestors(nodes):
+            is_array = node.op == "constant" and isinstance(node.value, np.ndarray)
+            if is_array and not any(np.may_share_memory(node.value, x) for x in arrays):
+                node.value = node.value if node.literal else node.value.copy()
+        return nodes
 
     def latent_types(self) -> dict[str, jax.ShapeDtypeStruct]:
         names: list[str] = []
 
         def values() -> list[jax.Array]:
             sites = self.run({}, invent=True)
-            names.extend(name for name, site in sites.items() if _is_latent(site))
+            names[:] = [name for name, site in sites.items() if _is_latent(site)]
             return [sites[name]["value"] for name in names]
 
         while True:
             try:
-                types = jax.eval_shape(values)
+                types = self.fresh(values)[1]
                 break
             except ModelError as error:
                 if not self._adapted_to(error.__cause__):
@@ -87,7 +100,13 @@ class Recorder:
         if type(error) in (TypeError, IndexError) and not self.as_whole:
             self.as_whole = True
             return True
-        return False
+        return type(error) is TypeError and self.widen()
+
+    def widen(self) -> bool:
+        """Hand the model its narrow floats in the width of its sites. False if it has none."""
+        if (wide := widened(self.data)) is not None:
+            self.data, self.as_whole = wide, False
+        return wide is not None
 
     def record(self, values: Mapping[str, Node], key: Node, drawn: Collection[str]) -> Recording:
         """Trace with `values` for the sites, and with a forward draw of each site in `drawn`."""
@@ -99,43 +118,51 @@ class Recorder:
             del order[:], empty[:]
             sites = self.run(values)
             for number, (name, site) in enumerate(sites.items()):
+                if site["type"] not in ("sample", "deterministic"):
+                    continue
                 if site["type"] == "deterministic" or _is_point_mass(site):
                     self.places.setdefault(name, Place(name, "in a scan"))
                     deterministic[name] = jnp.asarray(site["value"])
                     order.append(name)
-                elif site["type"] == "sample" and _is_empty(site):
+                    site = _density_of_point_mass(site)
+                if site is None:
+                    continue
+                if _is_empty(site):
                     empty.extend([self.places[name]] if site["is_observed"] else [])
-                elif site["type"] == "sample":
-                    place, own_key = self.places[name], None
-                    if name in drawn:
-                        own_key = random.fold_in(key, number)
-                    stem = name.removesuffix("_unobserved")
-                    stands_in = stem != name and f"{stem}_observed" in sites
-                    with self._blamed(place), _supports_checked(True):
-                        statement = read_statement(site, place, name in values, stands_in, own_key)
-                    statements[name] = statement
-                    order.append(name)
+                    continue
+                place = self.places[name]
+                own_key = random.fold_in(key, number) if name in drawn else None
+                with self._blamed(place), internals.supports_checked():
+                    statements[name] = read_statement(
+                        site, place, name in values, name in self.stand_ins, own_key
+                    )
+                order.append(name)
             return statements, deterministic
 
-        statements, deterministic = traced_afresh(partial(graph.trace, run, dict(values), key))
+        statements, deterministic = self.trace(run, dict(values), key)
         statements = {name: statements[name] for name in order if name in statements}
         return Recording(statements, deterministic, order, empty)
 
     def run(self, values: Mapping[str, Any], invent: bool = False) -> dict[str, Any]:
-        direction = _Direction()
+        surroundings = _Surroundings()
 
         def value_of(site: dict[str, Any]) -> Any:
-            place = Place(site["name"], _line(traceback.walk_stack(sys._getframe())))
+            frames = list(traceback.walk_stack(inspect.currentframe()))
+            place = Place(site["name"], _line(frames))
             if site["type"] == "plate":
                 _check_plate(site, place)
                 return None
             self.places[place.name] = place
             if site["type"] != "sample":
                 return None
+            if internals.is_in_scan(site):
+                site["fn"] = internals.fit_for_stacking(site["fn"])
             if site["value"] is not None:
                 _check_observed(site, place)
+            elif any(internals.applies_obs_mask(frame) for frame, _ in frames):
+                self.stand_ins.add(place.name)
             if place.name in values:
-                return values[place.name][::-1] if direction.reverse else values[place.name]
+                return values[place.name][::-1] if surroundings.reverse else values[place.name]
             if site["value"] is not None:
                 whole = self.as_whole and unwrapped(site["fn"])[0].support.is_discrete
                 return jnp.asarray(site["value"]).astype(int) if whole else None
@@ -151,12 +178,12 @@ class Recorder:
 
         with (
             self._blamed(None),
-            _supports_checked(not invent),
+            internals.supports_checked(),
             np.errstate(invalid="call", call=note_nan),
             handlers.block(),
             handlers.trace() as sites,
             handlers.substitute(substitute_fn=value_of),
-            direction,
+            surroundings,
         ):
             self.model(**self.data)
         return sites
@@ -176,36 +203,38 @@ class Recorder:
             raise ModelError(f"{start}: {_explained(error, self.data)}") from error
 
 
-class _Direction(Messenger):
-    """Knows whether a reversed scan is running. NumPyro hands that its values in the order of the
-    steps, but records them in the order of the data."""
+class _Surroundings(Messenger):
+    """Gives a model the key that NumPyro's `MCMC` gives it, and fits its scans to the sites.
+
+    NumPyro hands a reversed scan its values in the order of the steps, but records them in the
+    order of the data, so `reverse` says whether one is running.
+    """
 
     reverse = False
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "control_flow" and msg["fn"].__name__ == "scan_wrapper":
-            self.reverse = msg["args"][4]
+        if msg["type"] == "control_flow":
+            self.reverse = internals.change_scan(msg, _with_wide_carry)
+        elif msg["type"] == "prng_key" and msg["value"] is msg["kwargs"]["rng_key"] is None:
+            msg["value"] = jax.random.key(0)
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "control_flow":
             self.reverse = False
 
 
-@contextlib.contextmanager
-def _supports_checked(checked: bool) -> Iterator[None]:
-    """Set whether `log_prob` is minus infinity outside a support, and leave parameters unchecked.
+def _with_wide_carry(body: Callable[..., Any], first: Any) -> tuple[Callable[..., Any], Any]:
+    """A carry that was written as 32 bits must hold sites of 64."""
 
-    A factor or a transformed distribution may have no other guard. NumPyro's check of parameters
-    would compile code, and would neither name the site nor heed its mask.
-    """
-    base: Any = dist.Distribution
-    with _NUMPYRO_SETTINGS:
-        before = base._validate_args, base.validate_args
-        base._validate_args, base.validate_args = checked, lambda self, strict=True: None
-        try:
-            yield
-        finally:
-            base._validate_args, base.validate_args = before
+    def wide(x: Any) -> Any:
+        is_narrow = isinstance(x, jax.Array | np.ndarray | np.generic) and x.dtype in ("i4", "f4")
+        return jnp.asarray(x, int if x.dtype == "i4" else float) if is_narrow else x
+
+    def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        carry, y = body(carry, x)
+        return jax.tree.map(wide, carry), y
+
+    return step, jax.tree.map(wide, first)
 
 
 def _explained(error: Exception, data: Mapping[str, Any]) -> str:
@@ -216,15 +245,16 @@ def _explained(error: Exception, data: Mapping[str, Any]) -> str:
             "jax.numpy on it, and wrap an array that it indexes, or a table's column, in "
             "jnp.asarray."
         )
-    if empty := [name for name, x in data.items() if 0 in getattr(x, "shape", ())]:
+    if empty := [name for name, x in data.items() if isinstance(x, _ARRAYS) and not x.size]:
         return f"{cause}\nThe argument {empty[0]!r} is empty: check how the data were read."
     for name, value in data.items():
         if found := _first_non_number(value):
             remedy = "Correct it, or write categories as codes from 0 and dates as numbers."
             return f"{cause}\nIn the argument {name!r}, {found} is no number. {remedy}"
-    if "shape" in cause.lower():
-        return f"{cause}\nCheck that the data's lengths agree with each other and with the plates."
-    return f"{cause}\nCheck this line and the data that it uses."
+    remedy = "Check that the data's lengths agree with each other and with the plates"
+    if jax.config.jax_enable_x64 and isinstance(error, TypeError):
+        remedy += ", and that arrays which hold sites have the dtype float or int, not 32 bits"
+    return f"{cause}\n{remedy}."
 
 
 def _first_non_number(value: Any) -> str:
@@ -240,9 +270,13 @@ def _line(frames: Any) -> str:
     """The innermost line, among frames given innermost first, that is the user's."""
     for frame, number in frames:
         file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES):
+        if _is_users(file):
             return f"{Path(file).name}:{number}"
     return "unknown line"
+
+
+def _is_users(file: str) -> bool:
+    return file != contextlib.__file__ and not internals.is_library(file)
 
 
 def _statement_among(frames: Any) -> Place | None:
@@ -250,7 +284,7 @@ def _statement_among(frames: Any) -> Place | None:
     for frame, number in frames:
         text = linecache.getline(frame.f_code.co_filename, number)
         found = re.search(r"""\b(?:sample|factor|deterministic)\(["']([^"']+)""", text)
-        if found and not frame.f_code.co_filename.startswith(_LIBRARIES):
+        if found and _is_users(frame.f_code.co_filename):
             return Place(found[1], _line([(frame, number)]))
     return None
 
@@ -259,6 +293,28 @@ def _is_point_mass(site: Mapping[str, Any]) -> bool:
     if site["type"] != "sample" or site["is_observed"]:
         return False
     return type(unwrapped(site["fn"])[0]) is dist.Delta
+
+
+def _density_of_point_mass(site: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The factor that a `Delta` adds to the density, as a site."""
+    if site["type"] != "sample":
+        return None
+    fn, (base, mask) = site["fn"], unwrapped(site["fn"])
+    if not isinstance(base.log_density, jax.Array) and not np.any(base.log_density):
+        return None
+    batch = fn.shape()[: len(fn.shape()) - base.event_dim]
+    factor = dist.Unit(jnp.broadcast_to(jnp.asarray(base.log_density, float), batch))
+    scale = site["scale"]
+    if scale is not None:
+        scale = jnp.expand_dims(scale, range(base.event_dim - fn.event_dim, 0))
+    factor = factor if mask is None else factor.mask(mask)
+    return {
+        **site,
+        "fn": factor,
+        "value": jnp.empty((*batch, 0)),
+        "is_observed": True,
+        "scale": scale,
+    }
 
 
 def _is_empty(site: Mapping[str, Any]) -> bool:
@@ -299,7 +355,7 @@ def _check_observed(site: Mapping[str, Any], place: Place) -> None:
             f"the observed values have shape {given}, but their distribution has {expected}.",
             "Give both the same shape. A column of shape (n, 1) may need .ravel().",
         )
-    if "_scan_current_index" in site["infer"] and len(given) > len(expected):
+    if internals.is_in_scan(site) and len(given) > len(expected):
         raise place.error(
             f"inside scan, values of shape {given} meet a distribution of shape {expected}, "
             "which NumPyro broadcasts along the time axis by mistake.",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from gibbs_jax import random
+from gibbs_jax import internals, random
 from gibbs_jax.problem.place import Place
 from gibbs_jax.reading.families import FAMILIES, SOMETIMES, parameter_names
 
@@ -48,7 +47,10 @@ class Statement:
     high: Any
     mask: Any
     scale: Any
-    log_prob: Any
+    log_prob: Any  # Of each element of the batch, without the guard on its support.
+    reference: (
+        Any  # The site's part of NumPyro's `log_density`, in which no rule of ours has a say.
+    )
     centre: Any
     spread: Any
     draw: Any
@@ -58,8 +60,8 @@ def unwrapped(fn: Any) -> tuple[Any, Any]:
     """The distribution under all `to_event`, `expand` and `mask` calls, and its batch's mask."""
     masks = []
     while type(fn) in (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution):
-        if type(fn) is dist.MaskedDistribution and fn._mask is not True:
-            masks.append((fn._mask, fn.event_dim))
+        if type(fn) is dist.MaskedDistribution and internals.mask_of(fn) is not True:
+            masks.append((internals.mask_of(fn), fn.event_dim))
         fn = fn.base_dist
     if any(mask is False for mask, _ in masks):
         return fn, False
@@ -92,6 +94,8 @@ def read_statement(
         scale = None if scale is None or mask is None else jnp.where(mask, scale, 1)
         mask = None
     value = given = jnp.asarray(site["value"])
+    if type(base) is dist.IntervalCensoredDistribution:
+        value = given = _with_both_ends(base, given)
     support = base.support
     if observed and mask is not None and base.event_shape != (0,):
         with contextlib.suppress(NotImplementedError):
@@ -108,12 +112,13 @@ def read_statement(
     rules, valid = _checked_parameters(inner, parameters)
     kind, low, high, constraint = _support(support)
     centre, spread = (None, None) if observed and not imputed else _bulk(inner, kind)
+    in_parts = stands_in or (observed and imputed)  # NumPyro gives these no density as a whole.
     return Statement(
         place=place,
         family=family,
         observed=observed,
         truncated=truncated,
-        within_scan="_scan_current_index" in site["infer"],
+        within_scan=internals.is_in_scan(site),
         shape=tuple(shape),
         event_dim=base.event_dim,
         kind=kind,
@@ -129,7 +134,8 @@ def read_statement(
         high=high,
         mask=None if mask is None else jnp.asarray(mask),
         scale=scale,
-        log_prob=None if by_formula else _log_prob(base, value, kind),
+        log_prob=None if by_formula and not in_parts else _log_prob(base, value, kind),
+        reference=None if in_parts else _reference(site, kind),
         centre=centre,
         spread=spread,
         draw=None if key is None else _forward(key, base, inner, shape, low, high),
@@ -152,9 +158,26 @@ def _real(array: Any) -> jax.Array:
 
 def _log_prob(fn: Any, value: jax.Array, kind: str) -> jax.Array:
     """The statement's own support gets a guard. Only the distributions inside it check theirs."""
-    fn = copy.copy(fn)
-    fn._validate_args = False
-    return fn.log_prob(value.astype(int if kind == "integer" else float))
+    return internals.without_own_check(fn).log_prob(_typed(value, kind))
+
+
+def _typed(value: Any, kind: str) -> jax.Array:
+    return jnp.asarray(value).astype(int if kind == "integer" else float)
+
+
+def _reference(site: Mapping[str, Any], kind: str) -> jax.Array | None:
+    try:
+        log_prob = site["fn"].log_prob(_typed(site["value"], kind))
+    except (TypeError, ValueError, IndexError):  # A formula of ours may take what NumPyro cannot.
+        return None
+    return log_prob if site["scale"] is None else site["scale"] * log_prob
+
+
+def _with_both_ends(fn: Any, intervals: jax.Array) -> jax.Array:
+    """The open end of an interval is never used, and may be infinite or NaN. It gets the other."""
+    low, high = intervals[..., 0], intervals[..., 1]
+    left, right = fn.left_censored, fn.right_censored
+    return jnp.stack([jnp.where(left & ~right, high, low), jnp.where(right & ~left, low, high)], -1)
 
 
 def _elementwise(constraint: Any) -> Any:
@@ -243,7 +266,33 @@ def _forward(key: jax.Array, fn: Any, inner: Any, shape: tuple, low: Any, high: 
         return random.beta(key, fn.concentration1, fn.concentration0, shape)
     if family == "Dirichlet":
         return random.dirichlet(key, fn.concentration, shape)
+    if "Multinomial" in family and isinstance(fn.total_count, jax.core.Tracer):
+        return _multinomial(key, fn, shape)
+    if not jax.config.jax_enable_x64 and family.startswith(("Bernoulli", "Binomial", "Categ")):
+        return _with_rare_outcomes(key, fn, family, shape)
     try:
         return fn.expand(shape).sample(key)
     except NotImplementedError:
         return None
+
+
+def _multinomial(key: jax.Array, fn: Any, shape: tuple) -> jax.Array:
+    """NumPyro's draws ignore a total that is not fixed."""
+    key, other = random.split(key)
+    is_mixed = isinstance(fn, dist.DirichletMultinomial)
+    probs = random.dirichlet(other, fn.concentration, shape) if is_mixed else _real(fn.probs)
+    total = jnp.broadcast_to(_real(fn.total_count), shape)
+    counts = jax.random.multinomial(key, total, jnp.broadcast_to(probs, shape + fn.event_shape))
+    return counts.astype(int)
+
+
+def _with_rare_outcomes(key: jax.Array, fn: Any, family: str, shape: tuple) -> jax.Array:
+    """In float32 NumPyro's uniforms are 0 once in 8 million, so none of its outcomes is rarer."""
+    if family.startswith("Binomial"):
+        return jax.random.binomial(key, _real(fn.total_count), _real(fn.probs), shape).astype(int)
+    if family.startswith("Categorical"):
+        logits = fn.logits if family.endswith("Logits") else jnp.log(fn.probs)
+        return random.categorical(key, logits, shape=shape)
+    logits = fn.logits if family.endswith("Logits") else jnp.log(fn.probs) - jnp.log1p(-fn.probs)
+    is_rare = random.uniform(key, shape) < jax.nn.sigmoid(-jnp.abs(logits))
+    return jnp.where(logits < 0, is_rare, ~is_rare).astype(int)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from gibbs_jax.analysis.signs import Sign, sign
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.problem.model import Site
+from gibbs_jax.errors import ModelWarning
+from gibbs_jax.problem.model import Role, Site, Term, touching
 from gibbs_jax.problem.place import first_element
 from gibbs_jax.reading.missing import Gaps
 from gibbs_jax.reading.statement import Statement, unless_masked
@@ -147,6 +149,36 @@ def _are_off(totals: Any) -> Any:
 def _add_up_to_one(probs: jax.Array, mask: jax.Array | None) -> jax.Array:
     bad = _are_off(probs.sum(axis=-1))
     return ~jnp.any(bad if mask is None else bad & mask)
+
+
+def warn_of_masked_parents(
+    statements: Mapping[str, Statement], sites: Mapping[str, Site], terms: Sequence[Term]
+) -> None:
+    """A mask takes an element's prior away, but the element stays a parent of what reads it."""
+    for name, site in sites.items():
+        statement, mask = statements[name], statements[name].mask
+        # A site that is masked as a whole is NumPyro's way to give a flat prior.
+        if statement.observed or mask is None or not mask.known or len(np.unique(fold(mask))) < 2:
+            continue
+        users = [term for term in touching(terms, site) if term.role != Role.SUPPORT]
+        logs = [term.log for term in users]
+        if not graph.is_concrete(logs):
+            continue
+        point = trial_point(list(sites.values()))
+        before, other = point[site.variable], trial_point([site], seed=1)[site.variable]
+        counts = fold(mask).reshape(mask.shape + (1,) * statement.event_dim)
+        moved = np.where(counts, before, other + (site.kind == "integer"))
+        pairs = fold(logs, point), fold(logs, point | {site.variable: moved})
+        for term, a, b in zip(users, *pairs, strict=True):
+            if not np.allclose(a, b, equal_nan=True):
+                message = (
+                    f"{site.place}: its masked elements have no prior, yet unmasked elements of "
+                    f"{term.place.name!r} depend on them, so they are sampled under a flat one.\n"
+                    "If they are known, put their values in with jnp.where before using the site. "
+                    "Otherwise remove its mask, or mask the children too."
+                )
+                warnings.warn(message, ModelWarning, stacklevel=2)
+                break
 
 
 def trial_point(sites: Sequence[Site], seed: int = 0) -> dict[Node, np.ndarray]:

@@ -53,21 +53,35 @@ def test_large_integers_do_not_stay_wrapped():
     assert abs(mu.mean() - 2.5) < 4.5 * 0.5 / np.sqrt(4000)
 
 
-def test_a_copy_that_cannot_be_freed_is_refused():
+def test_a_copy_that_something_still_holds_is_not_used():
     y = 9.1e9 + np.array([0.1, 0.5, 0.9, 1.3])
     with jax.enable_x64(False):
         held = jax.make_jaxpr(lambda x: x * y)(1.0)
-    with pytest.raises(ValueError, match="rounded to 32 bits"):
-        gj.sample(0, model_of(y), **QUIET)
+    mu = gj.sample(0, model_of(y), **QUIET).draws["mu"]
+    assert abs(mu.mean() - 0.7) < 4.5 * 0.5 / np.sqrt(4000)
     assert held.consts[0].dtype == np.float32
 
 
-def test_a_models_own_cast_to_float32_is_no_fault(monkeypatch):
+def test_a_later_float32_trace_gets_no_wide_copy():
+    y = np.array([0.1, 0.5, 0.9, 1.3])
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal())
+        mean = jax.lax.fori_loop(0, 2, lambda _, x: x + y, mu * jnp.ones(4))
+        numpyro.sample("y", dist.Normal(mean, 1), obs=0.0)
+
+    with jax.enable_x64(True):
+        sampler = gj.derive(model)
+    with jax.enable_x64(False):
+        assert jax.make_jaxpr(lambda x: x * y)(1.0).consts[0].dtype == np.float32
+    assert sampler.plan
+
+
+def test_a_models_own_cast_to_float32_is_no_fault():
     y = np.array([0.1, 0.5, 0.9, 1.3])
 
     def model():
         mu = numpyro.sample("mu", dist.Normal(0, 1e4))
         numpyro.sample("y", dist.Normal(mu + y, 1), obs=y.astype(np.float32))
 
-    monkeypatch.delattr(jax, "clear_caches")
     assert gj.derive(model).plan.methods("mu") == ["conjugate normal"]
