@@ -111,7 +111,7 @@ def power(node: Node, exponent: Exponent | float) -> Node:
     def rule(x: Node) -> Recursion[Node]:
         if not _has_positive_site(x):
             return _raised(x, k)
-        if moved(x) and (x.op != "select_n" or nonnegative(x)):
+        if _passes(x) and (x.op != "select_n" or nonnegative(x)):
             return (yield from passed_through(x))
         if (inner := as_power(x)) and (nonnegative(inner[0]) or (inner[1].whole and k.whole)):
             return power(inner[0], inner[1] * k)
@@ -130,7 +130,7 @@ def log(node: Node) -> Node:
 def _log(x: Node) -> Recursion[Node]:
     if not x.variables:
         return call(jnp.log, x)
-    if moved(x):
+    if _passes(x):
         return (yield from passed_through(x))
     if x.op == "exp":
         return x.inputs[0]
@@ -246,6 +246,14 @@ _LINKS: dict[str, Callable[[Node], Node]] = {"logistic": lambda x: -softplus(-x)
 
 def _real() -> Any:
     return jnp.result_type(float)
+
+
+def _passes(node: Node) -> bool:
+    """Whether a node is a rearrangement that a log or power may be taken before.
+
+    Entries that it leaves out, such as those off a diagonal, could give gradients of NaN.
+    """
+    return bool(moved(node)) and all(x.size <= node.size or nonnegative(x) for x in moved(node))
 
 
 def _splits(product: Node) -> bool:

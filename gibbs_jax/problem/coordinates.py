@@ -6,12 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpyro.distributions.transforms import biject_to
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import ParameterFreeTransform, Transform, biject_to
 
 from gibbs_jax.analysis.signs import number
 from gibbs_jax.engine.folding import fold
@@ -20,11 +22,52 @@ from gibbs_jax.problem.model import Env, Role, Site, Term, log_density, touching
 from gibbs_jax.steps.links import softplus
 
 
+def bijection(constraint: constraints.Constraint) -> Transform:
+    """NumPyro's map onto a support, which raises `NotImplementedError` if it has none."""
+    return _Stereographic() if constraint is constraints.sphere else biject_to(constraint)
+
+
+class _Stereographic(ParameterFreeTransform):
+    """Onto the sphere from the point at radius sinh|x|, so that the far pole gives light tails.
+
+    The sphere is then reflected, to put that pole in no direction that a model would single out.
+    """
+
+    domain, codomain = constraints.real_vector, constraints.sphere
+
+    def __call__(self, x: Any) -> Array:
+        r = _length(x)
+        height = 2 / jnp.cosh(r) ** 2 - 1
+        return _reflected(jnp.concatenate([2 * jnp.tanh(r) / jnp.cosh(r) * x / r, height], -1))
+
+    def _inverse(self, y: Any) -> Array:
+        across, height = jnp.split(_reflected(y), [y.shape[-1] - 1], axis=-1)
+        width = _length(across)
+        return jnp.arcsinh(jnp.tan(jnp.arctan2(width, height) / 2)) * across / width
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
+        r, size = _length(x)[..., 0], x.shape[-1]
+        log_cosh = jnp.logaddexp(r, -r) - math.log(2)
+        return size * (math.log(2) - log_cosh) + (size - 1) * jnp.log(jnp.tanh(r) / r)
+
+    def inverse_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], shape[-1] - 1)
+
+
+def _length(x: Array) -> Array:
+    return jnp.sqrt(jnp.sum(x**2, axis=-1, keepdims=True) + jnp.finfo(x.dtype).eps ** 2)
+
+
+def _reflected(y: Array) -> Array:
+    normal = np.sqrt(np.arange(2.0, y.shape[-1] + 2))
+    return y - 2 * jnp.sum(y * normal, axis=-1, keepdims=True) * normal / (normal @ normal)
+
+
 def free_shape(site: Site) -> tuple[int, ...]:
     if site.kind == "simplex":
         return (*site.shape[:-1], site.shape[-1] - 1)
     if site.kind == "other":
-        return tuple(biject_to(site.constraint).inverse_shape(site.shape))
+        return tuple(bijection(site.constraint).inverse_shape(site.shape))
     return site.shape
 
 
@@ -34,7 +77,7 @@ def constrain(site: Site, free: Array, env: Env) -> tuple[Env, Array]:
         log = jax.nn.log_softmax(jnp.pad(free, [(0, 0)] * (free.ndim - 1) + [(0, 1)]))
         return site.entries(jnp.exp(log), log), log.sum()
     if site.kind == "other":
-        transform = biject_to(site.constraint)
+        transform = bijection(site.constraint)
         value = transform(free)
         return site.entries(value), jnp.sum(transform.log_abs_det_jacobian(free, value))
     low, high = evaluate((site.low, site.high), env)
@@ -63,7 +106,7 @@ def unconstrain(site: Site, env: Env) -> Array:
     if site.kind == "simplex":
         return logs[0][..., :-1] - logs[0][..., -1:]
     if site.kind == "other":
-        return biject_to(site.constraint).inv(value)
+        return bijection(site.constraint).inv(value)
     if not site.bounds:
         return value
     low, high = evaluate((site.low, site.high), env)

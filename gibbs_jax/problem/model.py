@@ -157,7 +157,8 @@ def _safe_log(node: Node) -> Node:
     if node.op not in ("log", "log1p") or not any(x.dtype.kind == "f" for x in node.variables):
         return node
     (x,) = node.inputs
-    of_site = (x.inputs[0] if x.op == "neg" else x).op == "variable"  # An environment holds these.
+    inner = x.inputs[0] if x.op == "neg" else x
+    of_site = inner.op == "variable" and positive(inner)  # An environment holds these.
     if of_site or (positive(x) if node.op == "log" else nonnegative(x)):
         return node
     pole = 0.0 if node.op == "log" else -1.0

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions.transforms import biject_to
 
 from gibbs_jax.analysis import algebra
 from gibbs_jax.analysis.signs import Sign, declare, sign
@@ -18,6 +17,7 @@ from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.rewriting import self_contained
 from gibbs_jax.errors import ModelError
+from gibbs_jax.problem.coordinates import bijection
 from gibbs_jax.problem.model import Factor, Model, Role, Site, Term, substituted
 from gibbs_jax.problem.place import Place
 from gibbs_jax.reading import indices, nonfinite, validation
@@ -272,7 +272,7 @@ def _site(statement: Statement, variable: Node, gaps: Gaps | None, childless: bo
 
 def _has_coordinates(constraint: Any) -> bool:
     try:
-        return constraint is not None and not constraint.is_discrete and bool(biject_to(constraint))
+        return constraint is not None and not constraint.is_discrete and bool(bijection(constraint))
     except NotImplementedError:
         return False
 
