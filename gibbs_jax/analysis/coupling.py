@@ -81,7 +81,11 @@ class Coupling:
         ends = np.flatnonzero(degree < 2)
         heads = ends[np.unique(labels[ends], return_index=True)[1]]
         distance = dijkstra(self._matrix(), indices=heads, unweighted=True, min_only=True)
-        return _rows(np.lexsort((distance, labels)), labels)
+        lengths = np.bincount(labels)
+        rows = np.arange(len(lengths))
+        if lengths.max() > 2 * lengths.mean():  # Short paths share rows, or most would be padding.
+            rows = (np.cumsum(lengths) - lengths) // lengths.max()
+        return _rows(np.lexsort((distance, labels)), rows[labels])
 
     def _components(self) -> np.ndarray:
         from scipy.sparse.csgraph import connected_components
