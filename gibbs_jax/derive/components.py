@@ -1,4 +1,4 @@
-"""Starting guesses for the locations and scales that latent labels choose among.
+"""Starting guesses from the data for their locations and scales, and those of their components.
 
 A component that starts far from all the data never gets any. So locations start spread over the
 data, in order, which also labels the components alike in every chain.
@@ -8,19 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gibbs_jax.analysis import algebra
-from gibbs_jax.analysis.operations import moved, steering
+from gibbs_jax.analysis.operations import moved, steering, unbroadcast
 from gibbs_jax.engine.graph import Node, evaluate
 from gibbs_jax.problem.model import Model
 
-# From noise on (-1, 1), shaped as the site, to a centre and how far from it a start may lie.
-Guess = Callable[[Array], tuple[Array, ArrayLike]]
 MAX_ROWS = 512
+
+
+class Guess(NamedTuple):
+    # From noise on (-1, 1), shaped as the site, to a centre and how far from it a start may lie.
+    draw: Callable[[Array], tuple[Array, ArrayLike]]
+    binding: bool  # Whether every chain starts there, as components do.
 
 
 def guesses_from_data(model: Model) -> dict[Node, Guess]:
@@ -30,14 +35,18 @@ def guesses_from_data(model: Model) -> dict[Node, Guess]:
             continue
         data = evaluate(factor.value, {}).astype(float)
         data = jnp.log(data) if factor.family == "LogNormal" else data
-        source, scale = _chosen_among(factor.parameters["loc"]), factor.parameters.get("scale")
+        loc, scale = factor.parameters["loc"], factor.parameters.get("scale")
+        source, chosen_scale = _chosen_among(loc), scale and _chosen_among(scale)
         for site in model.sites:
             if source and site.variable in source.variables and not site.bounds:
-                guesses[site.variable] = partial(_locations, data)
-        if scale := _chosen_among(scale) or (source and scale):
+                guesses[site.variable] = Guess(partial(_locations, data), True)
+            elif site.variable is unbroadcast(loc):
+                guesses.setdefault(site.variable, Guess(partial(_values, data), False))
+        if scale := chosen_scale or scale:
             base, exponent = algebra.as_power(scale) or (scale, algebra.Exponent(1))
-            if base.op == "variable" and not exponent.factors:
-                guesses[base] = partial(_scale, data, exponent.number)
+            if (base := unbroadcast(base)).op == "variable" and not exponent.factors:
+                binding = bool(source or chosen_scale)
+                guesses[base] = Guess(partial(_scale, data, exponent.number, binding), binding)
     return guesses
 
 
@@ -52,9 +61,20 @@ def _chosen_among(node: Node | None) -> Node | None:
     return node if chosen else None
 
 
-def _scale(data: Array, power: float, noise: Array) -> tuple[Array, float]:
+def _scale(data: Array, power: float, narrow: bool, noise: Array) -> tuple[Array, float]:
     """For a site whose given power is the sd."""
-    return jnp.power(data.std() / 2, 1 / power), 0.1
+    return jnp.power(data.std() / 2, 1 / power), 0.1 if narrow else 1 / abs(power)
+
+
+def _values(data: Array, noise: Array) -> tuple[Array, Array]:
+    """For each element, one of the observations whose location it is."""
+    shape = jnp.broadcast_shapes(data.shape, noise.shape)
+    axes = [a for a in range(len(shape)) if ((1,) * len(shape) + noise.shape)[noise.ndim + a] == 1]
+    rows = jnp.moveaxis(jnp.broadcast_to(data, shape), axes, range(len(axes))).reshape(
+        -1, noise.size
+    )
+    picked = ((noise.ravel() + 1) / 2 * len(rows)).astype(int)
+    return rows[picked, jnp.arange(noise.size)].reshape(noise.shape), data.std() / 100
 
 
 def _locations(data: Array, noise: Array) -> tuple[Array, Array]:

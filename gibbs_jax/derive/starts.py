@@ -1,12 +1,14 @@
-"""Starting values that are dispersed, near the bulk of the prior, and of finite density.
+"""Starting values that are dispersed and of finite density.
 
-Draws from the prior would not do: vague priors underflow, and flat ones cannot be drawn from.
+Draws from the prior would not do: vague priors underflow, and flat ones cannot be drawn from. A
+site starts near zero in unconstrained coordinates, or as near as its prior's bulk allows. A small
+site may instead start anywhere in that bulk, or among the data's own values and scales.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -15,18 +17,20 @@ import numpy as np
 from jax import Array, lax
 
 from gibbs_jax import random
-from gibbs_jax.analysis.reach import reaches
-from gibbs_jax.derive.components import guesses_from_data
+from gibbs_jax.derive.components import Guess, guesses_from_data
+from gibbs_jax.derive.repair import Entries, Repair, environment, without_own_bounds
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.engine.staging import power_of_two
 from gibbs_jax.engine.state import fixed_key
 from gibbs_jax.problem.coordinates import constrain, free_shape, unconstrain
-from gibbs_jax.problem.model import Env, Model, Site, touching
-from gibbs_jax.problem.schedule import add_up
+from gibbs_jax.problem.model import Env, Model, Site
 
 ATTEMPTS = 400
 RADIUS = 2.0  # In unconstrained coordinates, unless the prior is narrower.
+REPAIRS = 6  # Of the attempts, those that may be repaired.
+MAX_ROAMING = 32  # Elements. A larger site holds latents, which follow their parents.
+MAX_SPREAD = 100.0  # A prior that is wider says little about where to start.
 NO_FAILURE = -1
 _BATCH_ELEMENTS = 2**18  # bounds the memory of searches that run side by side
 
@@ -76,12 +80,12 @@ class Starts:
 
     def draw(self, key: Array, search: bool) -> tuple[Env, Array]:
         """One chain's start, and the number of a term that was never finite in the `search`."""
-        if not self.model.sites:
-            return {}, jnp.int32(NO_FAILURE)
-        if not search:
-            return self.environment(self.candidate(key, RADIUS)), jnp.int32(NO_FAILURE)
-        entries, failure = self._search(key)
-        return self.environment(entries), failure
+        entries, failure = [], jnp.int32(NO_FAILURE)
+        if self.model.sites and search:
+            entries, failure = self._search(key)
+        elif self.model.sites:
+            entries = self.candidate(key, RADIUS, roams=True)
+        return environment(self.model.sites, entries), failure
 
     def shared(self, count: int) -> Env:
         """`count` starts, stacked. They depend on the data alone."""
@@ -90,119 +94,118 @@ class Starts:
         largest = max([1, *(term.log.size for term in self.terms)])
         batch = power_of_two(_BATCH_ELEMENTS // largest, 1, count)
         entries, _ = lax.map(self._search, random.split(fixed_key(0), count), batch_size=batch)
-        return self.environment(entries)
+        return environment(self.model.sites, entries)
 
     def candidate(
-        self, key: Array, radius: Array | float, kept: list | None = None
-    ) -> list[list[Array]]:
-        """Each site's entries. `kept` pairs earlier entries with which elements to draw again."""
+        self, key: Array, radius: Array | float, roams: Array | bool, trend: Array | None = None
+    ) -> Entries:
+        """Each site's entries. If it `roams`, a lot decides where each small site starts.
+
+        A `trend` of 1 or -1 puts the elements of every site in rising or falling order.
+        """
         sites = self.model.sites
         sizes = [int(np.prod(free_shape(site))) for site in sites]
         # Fused with the slices, a long draw can take XLA minutes to compile.
-        uniforms = lax.optimization_barrier(random.uniform(key, (sum(sizes),)))
-        noises = jnp.split(2 * uniforms - 1, np.cumsum(sizes)[:-1])
+        uniforms = lax.optimization_barrier(random.uniform(key, (sum(sizes) + len(sites),)))
+        *noises, lots = jnp.split(2 * uniforms - 1, np.cumsum(sizes))
+        lots = jnp.where(roams, lots, 0)
         # Inside a scan a prior may depend on a site that has no value yet.
         env: Env = {s.variable: jnp.ones(s.shape, s.variable.dtype) for s in sites}
         guesses = guesses_from_data(self.model)
         found = []
         for position, (site, noise) in enumerate(zip(sites, noises, strict=True)):
             noise = noise.reshape(free_shape(site))
+            if trend is not None and noise.ndim:
+                ramp = (2 * jnp.arange(noise.shape[-1]) + 1 + noise) / noise.shape[-1] - 1
+                noise = jnp.where(trend == 0, noise, trend * ramp)
             if site in self.given:
                 entries = site.entries(jnp.asarray(self.given[site]))
             elif site.kind == "integer":
                 entries = site.entries(_integer(site, env, noise, radius))
+            elif site.kind == "real":
+                guess = guesses.get(site.variable)
+                entries = _real(site, env, noise, radius, guess, lots[position])
             else:
-                entries = _continuous(site, env, noise, radius, guesses.get(site.variable))
-            if kept is not None:
-                old, redo = kept[position]
-                entries = {
-                    k: jnp.where(redo, x, y) for (k, x), y in zip(entries.items(), old, strict=True)
-                }
+                entries = constrain(site, noise * radius / RADIUS * _damping(site), env)[0]
             env.update(entries)
             found.append(list(entries.values()))
         return found
 
-    def environment(self, entries: list[list[Array]]) -> Env:
-        pairs = zip(self.model.sites, entries, strict=True)
-        return {k: v for site, own in pairs for k, v in site.entries(*own).items()}
-
-    def search(self, key: Array) -> tuple[list[list[Array]], Array]:
+    def search(self, key: Array) -> tuple[Entries, Array]:
         """Entries of finite density, or else the number of a term that was never finite.
 
-        The first attempt is the centre, and only sets how low a density is still acceptable. Later
-        ones draw the offending elements again, in turn from nearer and from further out.
+        The first attempt is the centre, and only sets how low a density is still acceptable. The
+        second roams, and must do nearly as well. Later ones lie nearer and further out in turn.
         """
+        sites = self.model.sites
+
+        def judged(entries: Entries) -> tuple[Array, Array]:
+            """The density's finite part, and the number of a term that has another."""
+            logs = evaluate([term.log for term in self.terms], environment(sites, entries))
+            totals = jnp.stack([jnp.zeros(()), *map(jnp.sum, logs)])
+            finite = jnp.isfinite(totals)
+            return jnp.where(finite, totals, 0).sum(), (jnp.argmin(finite) - 1).astype(jnp.int32)
 
         def attempt(carry: tuple) -> tuple:
-            count, entries, redo, floor, _ = carry
-            steps = count // 2 % 21
-            radius = jnp.where(count == 0, 0, RADIUS * 2.0 ** jnp.where(count % 2, steps, -steps))
-            kept = list(zip(entries, redo, strict=True))
-            entries = self.candidate(random.fold_in(key, count), radius, kept)
-            env = self.environment(entries)
-            logs = evaluate([term.log for term in self.terms], env)
-            totals = jnp.stack([jnp.zeros(()), *map(jnp.sum, logs)])
-            total, bad = totals.sum(), ~jnp.isfinite(totals)
-            floor = jnp.where((count == 0) & ~bad.any(), -1e3 - 100 * jnp.abs(total), floor)
-            failure = jnp.where(bad.any(), jnp.argmax(bad) - 1, NO_FAILURE).astype(jnp.int32)
-            everything = (
-                (count == 0) | ((total < floor) & ~bad.any()) | (count % 100 == 99) & bad.any()
-            )
-            redo = [self._offending(s, logs, env) | everything for s in self.model.sites]
-            return count + 1, entries, redo, floor, failure
+            count, _, _, _, centre, repairs = carry
+            steps = jnp.maximum(count - 1, 0) // 2 % 21
+            radius = jnp.where(count == 0, 0, RADIUS * 2.0 ** jnp.where(count % 2, -steps, steps))
+            own = random.fold_in(key, count)
+            trend = jnp.array([0, 0, 0, 1, -1])[count % 5] if self._repair.movable else None
+            entries = self.candidate(own, radius, count == 1, trend)
+            total, failure = judged(entries)
+            centre = jnp.where(count == 0, total, centre)
+            slack = jnp.where(count == 1, 10, 100) * (10 + jnp.abs(centre))
+            fair = (count > 0) & (total >= centre - slack)
+            if self._repair.movable:
+                wanted = fair & (failure != NO_FAILURE) & (repairs < REPAIRS)
+                entries = self._repair(random.fold_in(own, 0), entries, wanted)
+                failure, repairs = judged(entries)[1], repairs + wanted
+            done = (failure == NO_FAILURE) & (fair | (count > ATTEMPTS // 4))
+            return count + 1, done, entries, failure, centre, repairs
 
-        def unfinished(carry: tuple) -> Array:
-            count, _, redo, _, _ = carry
-            return (count < ATTEMPTS) & jnp.any(jnp.stack([x.any() for x in redo]))
-
-        sites = self.model.sites
         entries = [[jnp.zeros(s.shape, s.variable.dtype)] * (1 + len(s.logs)) for s in sites]
-        redo = [jnp.ones(site.shape, bool) for site in sites]
-        first = (jnp.int32(0), entries, redo, jnp.array(-jnp.inf, float), jnp.int32(NO_FAILURE))
-        _, entries, _, _, failure = lax.while_loop(unfinished, attempt, first)
-        return entries, failure
+        none = jnp.int32(0)
+        first = (none, jnp.array(False), entries, none, jnp.zeros(()), none)
+        return lax.while_loop(lambda c: (c[0] < ATTEMPTS) & ~c[1], attempt, first)[2:4]
 
-    def _offending(self, site: Site, logs: list[Array], env: Env) -> Array:
-        found = jnp.zeros(site.shape, bool)
-        own = touching(self.terms, site)
-        by_element = site.size > 1 and (
-            site.kind == "integer" or (site.bounds and site.kind == "real")
-        )
-        nodes = [term.log for term in own]
-        for term, reach in zip(
-            own, reaches(nodes, [site.variable]) if by_element else [None] * len(own), strict=True
-        ):
-            bad = ~jnp.isfinite(logs[self.terms.index(term)])
-            if reach is None:
-                found |= bad.any()
-            for slot in reach or ():
-                found |= add_up(bad.astype(float), slot, site.shape, env) > 0
-        return found
+    @cached_property
+    def _repair(self) -> Repair:
+        return Repair(self.model.sites, self.terms, self.given)
 
 
-def _bulk(site: Site, env: Env, guess: Array) -> tuple[Array, Array]:
-    """The point nearest `guess` within one sd of the prior's mean, and that sd."""
-    if site.centre is None or site.spread is None:
-        return guess, jnp.array(jnp.inf)
-    centre, spread = evaluate((site.centre, site.spread), env)
-    spread = jnp.where(spread > 0, spread, jnp.inf)
-    usable = jnp.isfinite(centre)
-    return jnp.where(usable, jnp.clip(guess, centre - spread, centre + spread), guess), spread
+def _damping(site: Site) -> float:
+    """A triangular factor with entries of order 1 is all but singular, unless it is small."""
+    is_matrix = site.kind == "other" and site.constraint.event_dim == 2
+    return site.shape[-1] ** -0.5 if is_matrix else 1.0
 
 
-def _continuous(site: Site, env: Env, noise: Array, radius: Any, guess: Any) -> Env:
-    if any(site.variable in bound.variables for bound in site.bounds):
-        site = replace(site, low=None, high=None)
-    if site.kind != "real":
-        return constrain(site, noise * radius / RADIUS, env)[0]
+def _real(site: Site, env: Env, noise: Array, radius: Any, guess: Guess | None, lot: Array) -> Env:
+    """A `lot` above 1/3 chooses the prior's bulk, and one below -1/3 the data."""
+    site = without_own_bounds(site)
     plain = constrain(site, jnp.zeros(site.shape), env)[0][site.variable]
-    anchor, width = (plain, 1.0) if guess is None else guess(noise)
-    anchor, spread = _bulk(site, env, anchor)
-    low, high = evaluate((site.low, site.high), env)
-    inside = (True if low is None else anchor > low) & (True if high is None else anchor < high)
+    anchor, width = (plain, 1.0) if guess is None or not guess.binding else guess.draw(noise)
+    low, high, centre, spread = evaluate((site.low, site.high, site.centre, site.spread), env)
+    roams = site.size <= MAX_ROAMING and not (guess and guess.binding)
+    if centre is None or spread is None:
+        spread = jnp.inf
+    else:
+        spread = jnp.where(spread > 0, spread, jnp.inf)
+        near = jnp.clip(anchor, centre - spread, centre + spread)
+        if roams:
+            anywhere = centre + noise * spread
+            near = jnp.where((lot > 1 / 3) & (spread <= MAX_SPREAD), anywhere, near)
+        anchor = jnp.where(jnp.isfinite(centre), near, anchor)
+    if roams and guess:
+        value, own = guess.draw(noise)
+        anchor, width = jnp.where(lot < -1 / 3, value, anchor), jnp.where(lot < -1 / 3, own, width)
+    inside = (anchor > (-jnp.inf if low is None else low)) & (
+        anchor < (jnp.inf if high is None else high)
+    )
     free = unconstrain(site, env | site.entries(jnp.where(inside, anchor, plain)))
     slope = jnp.exp(constrain(site, free, env)[1])
-    return constrain(site, free + noise * radius * jnp.minimum(width, spread / slope), env)[0]
+    width = jnp.minimum(width, spread / slope)
+    return constrain(site, free + noise * radius * width, env)[0]
 
 
 def _integer(site: Site, env: Env, noise: Array, radius: Any) -> Array:
