@@ -16,6 +16,8 @@ from gibbs_jax.analysis.reach import reaches
 from gibbs_jax.analysis.signs import Sign, declare, sign
 from gibbs_jax.engine import graph
 
+pytestmark = pytest.mark.x64
+
 POSITIONS = np.array([1, 1, 0])
 SIGNED = np.array([-2.0, 0.5, 3.0])
 ALGEBRA = [

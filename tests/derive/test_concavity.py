@@ -11,6 +11,8 @@ import gibbs_jax as gj
 from gibbs_jax.analysis.concavity import are_concave
 from gibbs_jax.engine import graph
 
+pytestmark = pytest.mark.x64
+
 X = np.random.default_rng(0).normal(size=(6, 3))
 STEPS = {
     "exp": lambda v, x: jnp.exp(v / 4),

@@ -14,6 +14,8 @@ from numpyro.distributions import constraints
 import gibbs_jax as gj
 from gibbs_jax.derive import ModelError
 
+pytestmark = pytest.mark.x64
+
 REAL = np.array([0.3, -1.2, 0.8, 2.0])
 POSITIVE = np.array([0.6, 1.2, 0.8, 2.0])
 COUNTS = np.array([0, 3, 1, 2])

@@ -12,6 +12,8 @@ from numpyro.infer.util import log_density
 import gibbs_jax as gj
 from gibbs_jax.rules import gaussian
 
+pytestmark = pytest.mark.x64
+
 Y = np.random.default_rng(0).normal(size=40)
 
 

@@ -14,6 +14,8 @@ import gibbs_jax as gj
 from gibbs_jax.problem.model import log_density
 from gibbs_jax.problem.problem import Problem
 
+pytestmark = pytest.mark.x64
+
 X = np.array([0.5, 1.0, 2.0, 1.5])
 GAPPY = np.array([1.0, np.nan, 3.0, 0.0])
 SEEN = ~np.isnan(GAPPY)

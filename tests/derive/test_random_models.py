@@ -6,6 +6,8 @@ import pytest
 from derive.oracle import check
 from derive.random_models import RandomModel
 
+pytestmark = pytest.mark.x64
+
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_MODELS", "50"))))
 def test_random_model(seed):

@@ -15,6 +15,8 @@ from numpyro.infer.reparam import LocScaleReparam, TransformReparam
 
 import gibbs_jax as gj
 
+pytestmark = pytest.mark.x64
+
 Y = np.array([0.3, 1.2, 0.8, 2.0])
 COUNTS = np.array([0, 3, 1, 2])
 HALVES = dist.Categorical(np.ones(2) / 2)

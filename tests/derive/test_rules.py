@@ -8,6 +8,8 @@ from derive.rule_models import RULES
 import gibbs_jax as gj
 from gibbs_jax.rules import augmentation, interweaving
 
+pytestmark = pytest.mark.x64
+
 SETTINGS = {"num_replicates": 2000, "num_sweeps": 4, "num_warmup": 8}
 
 

@@ -57,6 +57,7 @@ def test_a_sampler_derived_in_float32_samples_in_float64():
     assert_mean(1 / draws["sig2"], (1 + 4.5) / (1 + 5 * Y.var()))
 
 
+@pytest.mark.x64
 def test_other_data_give_the_same_code_and_their_own_draws():
     sampler = gj.derive(normal, {"y": Y})
     other = sampler.with_data({"y": Y + 3})

@@ -12,6 +12,8 @@ from numpyro.contrib.control_flow import scan
 
 from gibbs_jax.engine import graph
 
+pytestmark = pytest.mark.x64
+
 Y = np.array([0.3, -1.2, 0.8, 2.0])
 PANEL = np.outer(Y, [1.0, -0.5, 2.0])
 MATRIX = np.array([[2.0, 0.6], [0.6, 1.0]])

@@ -15,6 +15,8 @@ import gibbs_jax as gj
 from gibbs_jax.rules import costs, selection, wide
 from gibbs_jax.steps import cell, collapsed
 
+pytestmark = pytest.mark.x64
+
 
 def design(rows, columns):
     rng = np.random.default_rng(rows)
@@ -193,6 +195,7 @@ def assert_mixture(draws, weights, means, variances=0.0):
     assert_moments(draws, mean, np.sqrt(square - mean**2))
 
 
+@pytest.mark.x64(False)
 def test_a_vague_slab_matches_enumeration():
     data, models = design(12, 4), np.array(list(itertools.product([0, 1], repeat=4)))
     evidence, means, variances = exact_regression(**data, variances=(30.0 * models) ** 2, sig2=SIG2)
@@ -207,6 +210,7 @@ def test_a_vague_slab_matches_enumeration():
 
 
 @pytest.mark.usefixtures("split_often")
+@pytest.mark.x64(False)
 def test_wide_ridge_matches_quadrature():
     data, tau = design(10, 20), np.geomspace(1e-5, 4, 300)
     evidence, means, variances = exact_regression(
@@ -219,6 +223,7 @@ def test_wide_ridge_matches_quadrature():
     assert_mixture(np.log(draws["sig2"]), weights.sum(axis=0), np.log(SIG2))
 
 
+@pytest.mark.x64(False)
 def test_wide_horseshoe_beside_a_nearly_flat_prior_matches_quadrature():
     """The intercept's variance of 1e20 would swallow the noise in the covariance of the rows."""
     X, y = np.array([[1.0, -0.5], [-1.0, 0.2]]), np.array([1003.0, 998.0])
@@ -241,6 +246,7 @@ def test_wide_horseshoe_beside_a_nearly_flat_prior_matches_quadrature():
     assert_moments(draws["fitted"].mean(axis=-1), 1000.5, np.sqrt(0.5))
 
 
+@pytest.mark.x64(False)
 def test_coefficients_that_fit_every_row_exactly_still_mix():
     """With no noise, the posterior is the prior confined to the solutions of X beta = y."""
     data = design(4, 17)

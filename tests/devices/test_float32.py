@@ -151,6 +151,7 @@ def test_work_on_the_data_stays_in_float64_from_one_folding_to_the_next():
         np.testing.assert_allclose(fold(shifted - 1.0), 1e-9, rtol=1e-6)
 
 
+@pytest.mark.x64
 def test_widening_reaches_into_loops_and_keeps_the_random_numbers():
     def function(key, x):
         total = lax.fori_loop(0, 10, lambda _, total: total + x, 1.0)

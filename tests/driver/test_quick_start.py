@@ -43,7 +43,8 @@ def test_a_fitted_model_compiles_one_loop_and_starts_as_compiled_code_would(monk
         start = sampler.init(start_key)
         return start["beta"], sampler.sweep(gj.random.fold_in(key, 0), start)["beta"]
 
-    starts, moved = jax.jit(jax.vmap(chain))(np.arange(4))
+    with jax.enable_x64(True):
+        starts, moved = map(np.asarray, jax.jit(jax.vmap(chain))(np.arange(4)))
     first = gj.sample(0, sampler, num_samples=1, num_warmup=0, progress=False).draws["beta"]
     np.testing.assert_allclose(first[:, 0], moved, rtol=1e-10)
     assert len(np.unique(starts)) == starts.size
@@ -58,6 +59,7 @@ def shrunk(y):
     numpyro.deterministic("shift", mu - PRIOR["mean"])
 
 
+@pytest.mark.x64
 def test_an_equal_model_is_reused_and_any_change_is_seen(monkeypatch):
     y = np.array([1.0, 2.0])
     first = derive_or_reuse(shrunk, {"y": y}).sweep

@@ -69,9 +69,11 @@ def plain(sweep, start, chain, sweeps):
 def test_generated_sweeps(first, second, thinning):
     sweep = gj.compose(update("x", first), update("y", second))
     sizes = {"num_samples": 100, "num_warmup": 7, "num_chains": 2, "thinning": thinning}
-    expected = jax.jit(lambda: plain(sweep, START, 1, 7 + 100 * thinning))()
+    with jax.enable_x64(True):  # `sample` needs no flag, but the other two follow it.
+        expected = jax.jit(lambda: plain(sweep, START, 1, 7 + 100 * thinning))()
+        expected, pure = jax.device_get((expected, gj.run(0, sweep, START, **sizes)[0]))
     fit = gj.sample(0, gj.Sampler(START, sweep), progress=False, **sizes)
-    for draws in fit.draws, gj.run(0, sweep, START, **sizes)[0]:
+    for draws in fit.draws, pure:
         for site in "xy":
             kept = expected[site][6 + thinning :: thinning]
             np.testing.assert_allclose(draws[site][1], kept, rtol=1e-10, atol=1e-12)

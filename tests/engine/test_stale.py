@@ -9,6 +9,8 @@ import pytest
 
 import gibbs_jax as gj
 
+pytestmark = pytest.mark.x64(False)
+
 QUIET = {"num_warmup": 0, "progress": False}
 
 

@@ -15,6 +15,8 @@ from gibbs_jax import models
 from gibbs_jax.models._ready import Parameter
 from gibbs_jax.models._series import Splits
 
+pytestmark = pytest.mark.x64
+
 
 def at_a_prior_draw(model, **data):
     """The reported values, and the observed statement."""

@@ -26,6 +26,7 @@ def test_the_catalogue_imports_no_library():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.x64
 def test_all_kinds_of_table_give_the_same_model(frame):
     polars = pytest.importorskip("polars")
     lists = frame.to_dict("list")

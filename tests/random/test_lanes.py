@@ -6,6 +6,7 @@ from gibbs_jax import random
 
 
 @pytest.mark.parametrize("shape", [(3,), (25, 5), (50, 3)])
+@pytest.mark.x64
 def test_filling_whole_vectors_changes_no_draw(shape, monkeypatch):
     a = np.linspace(0.5, 3, shape[-1])
 
