@@ -198,8 +198,8 @@ class DerivedSampler(Sampler):
 
     def conditional(self, site: str) -> ExactStep:
         """The exact step for one site given all the others, on a plain dict of site values."""
-        model = self._request.readings.model(self.latent_sites)
-        return ExactStep(model, site, self._request.planner())
+        readings, kept = self._request.readings, self.latent_sites
+        return ExactStep(lambda: readings.model(kept), site, self._request.planner())
 
     def in_working_precision(self) -> DerivedSampler:
         return self

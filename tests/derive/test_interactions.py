@@ -14,7 +14,6 @@ from gibbs_jax.derive.sweep import PlannedSweep
 from gibbs_jax.reading.reader import read_model
 
 
-
 def draws_of(model, method, num_samples=4000):
     """Draws from the default plan, which must use `method`."""
     sampler = gj.derive(model, {})
