@@ -17,6 +17,16 @@ class ModelError(ValueError):
         self.element = element
 
 
+class DensityError(ModelError):
+    """The density that was sampled is not the model's.
+
+    Attributes:
+        fit: The run all the same, from `sample`.
+    """
+
+    fit: object = None
+
+
 class ModelWarning(UserWarning):
     """The model is sampled as NumPyro reads it, which is seldom what its author means."""
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import register_pytree_node_class
 
+from gibbs_jax.derive.agreement import check_density
 from gibbs_jax.derive.exact_step import ExactStep
 from gibbs_jax.derive.programs import DerivedStep, Programs
 from gibbs_jax.derive.reuse import Readings, reused
@@ -207,6 +208,10 @@ class DerivedSampler(Sampler):
     def check_start(self, state: State) -> None:
         self._source.check_start(state)
         super().check_start(state)
+
+    def check_draws(self, draws: Mapping[str, Any], last_state: State) -> None:
+        if not self._leaves:
+            check_density(self._source.model, self._source.restated, draws, last_state)
 
     @property
     def _source(self) -> PlannedSweep:

@@ -50,6 +50,7 @@ class PlannedSweep:
         ]
         self.plan = Plan([*self.series.blocks, *forward], planner.refusals)
         planner.check(self.plan)
+        self.restated = planner.restated
 
     @property
     def _searches(self) -> bool:

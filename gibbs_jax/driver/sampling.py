@@ -22,6 +22,7 @@ from gibbs_jax.driver.starting import plain_key
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Key
 from gibbs_jax.engine.tracing import Chain, check_counts, checked_key
+from gibbs_jax.errors import DensityError
 from gibbs_jax.fit import CHECKPOINT_SECONDS, Fit, Recipe, Seconds
 from gibbs_jax.labels import labels_of
 from gibbs_jax.partials import bound_arguments, innermost
@@ -113,6 +114,12 @@ def sample(
             recipe=_recipe(key, sampler, chain),
         )
         fit, findings = advance(fit, chain, settings, team, began)
+        try:
+            sampler.check_draws(fit.draws, fit.last_state)
+        except DensityError as error:
+            error.fit = fit
+            error.add_note("The run is not lost: it is this error's `fit`.")
+            raise
     warn_about(fit, findings, stacklevel=2)
     return fit
 

@@ -294,7 +294,7 @@ RULES: dict[str, Rule] = {
     "iota": lambda *, shape, dimension, dtype, **_: _broadcast(
         np.arange(shape[dimension], dtype=dtype), shape=shape, broadcast_dimensions=[dimension]
     ),
-    "lgamma": _special("gammaln"),
+    "lgamma": lambda x, **_: _special("gammaln")(np.where(x == -np.inf, np.inf, x)),
     "pad": _pad,
     "platform_index": _platform_index,
     "qr": _qr,

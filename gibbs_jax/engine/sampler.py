@@ -1,6 +1,6 @@
 """A start and a sweep, bundled for `sample`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -87,6 +87,9 @@ class Sampler:
                     f"Site {name!r} starts at {value[~np.isfinite(value)][0]}. "
                     "Give it a finite starting value in `init`."
                 )
+
+    def check_draws(self, draws: Mapping[str, Any], last_state: State) -> None:
+        """Raise if a finished run shows that it sampled another density than its model's."""
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
         return self._parts, None

@@ -99,7 +99,8 @@ def read_statement(
     support = base.support
     if observed and mask is not None and base.event_shape != (0,):
         with contextlib.suppress(NotImplementedError):
-            value = jnp.where(_padded(mask, base.event_dim), given, support.feasible_like(given))
+            like = jnp.broadcast_to(given, jnp.broadcast_shapes(given.shape, base.shape()))
+            value = jnp.where(_padded(mask, base.event_dim), given, support.feasible_like(like))
     shapes = [shape[: len(shape) - base.event_dim] for shape in (fn.shape(), value.shape)]
     shape = jnp.broadcast_shapes(*shapes, () if scale is None else scale.shape)
 

@@ -181,8 +181,13 @@ def warn_of_masked_parents(
                 break
 
 
-def trial_point(sites: Sequence[Site], seed: int = 0) -> dict[Node, np.ndarray]:
-    """Some value of each site, without symmetries, and within its bounds where those are fixed."""
+def trial_point(
+    sites: Sequence[Site], seed: int = 0, varied: bool = False
+) -> dict[Node, np.ndarray]:
+    """Some value of each site, without symmetries, and within its bounds where those are fixed.
+
+    With `varied`, sites at a bound move inside it, by amounts that differ from seed to seed.
+    """
     rng = np.random.default_rng(seed)
 
     def trial(site: Site) -> np.ndarray:
@@ -193,6 +198,10 @@ def trial_point(sites: Sequence[Site], seed: int = 0) -> dict[Node, np.ndarray]:
         if site.kind == "simplex":
             return x / x.sum(axis=-1, keepdims=True)
         low, high = (fold(b) if b and b.known else None for b in (site.low, site.high))
-        return np.clip(x, -np.inf if low is None else low, high)
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
+        if not varied:
+            return np.clip(x, low, high)
+        start = np.clip(0, low, np.maximum(high - 1.0, low))
+        return start + (np.round(x) if site.kind == "integer" else x) * np.minimum(high - low, 1)
 
     return {site.variable: np.asarray(trial(site), site.variable.dtype) for site in sites}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gibbs_jax.errors import ModelError
-from gibbs_jax.problem.model import Site
+from gibbs_jax.problem.model import Site, Term
 from gibbs_jax.problem.plan import Plan, Refusal
 from gibbs_jax.problem.problem import Problem, names
 from gibbs_jax.rules.rule import Declined, Kind, Offer, Rule
@@ -24,6 +24,7 @@ class Planner:
     force: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     forbid: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     refusals: list[Refusal] = field(default_factory=list)
+    restated: list[tuple[Sequence[Term], Sequence[Term]]] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -143,6 +144,11 @@ class Planner:
             left = {site for site in offer.leaves if not self._is_forced(rule, site)}
             updates = problem.proved(offer.build, lambda: _labelled(rule, offer))
             return updates, problem.opened(set(problem.open) - (set(offer.sites) - left))
+        if offer.restates:
+            old, new = dict.fromkeys(problem.terms), dict.fromkeys(offer.easier.terms)
+            self.restated.append(
+                ([x for x in old if x not in new], [x for x in new if x not in old])
+            )
         wanted = set(names(problem.open))
         easier = offer.easier.opened(site for site in offer.easier.sites if site.name in wanted)
         others = [site for site in problem.sites if site.name not in wanted]

@@ -39,6 +39,7 @@ class Offer(NamedTuple):
         easier: A problem to plan in this one's place. `build` is then given its updates.
         leaves: Those of `sites` that should get another update as well.
         follows: For a move, the site after whose update it runs. By default it runs last.
+        restates: Whether `easier` has the same density in other terms, which each run then checks.
     """
 
     sites: Sequence[Site]
@@ -48,6 +49,7 @@ class Offer(NamedTuple):
     easier: Problem | None = None
     leaves: Sequence[Site] = ()
     follows: Site | None = None
+    restates: bool = False
 
 
 class Declined(NamedTuple):

@@ -41,7 +41,7 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
     yield Declined([site for site in problem.open if site not in sites], reason)
     if reduced:
         build = partial(_noted, sources(reduced), names(sites))
-        yield Offer(sites, build, easier=problem.rewritten(problem.sites, terms))
+        yield Offer(sites, build, easier=problem.rewritten(problem.sites, terms), restates=True)
 
 
 def _noted(statements: str, users: Sequence[str], updates: Sequence[Update]) -> Sequence[Update]:

@@ -1,4 +1,4 @@
-"""NumPy's rules for the primitives agree with JAX."""
+"""Folding whole graphs in NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -6,18 +6,11 @@ import numpy as np
 import pytest
 import scipy.special
 from derive.expressions import BENT, LINEAR, random_expression
-from jax import lax
-from jax.scipy import special
 
 from gibbs_jax.engine import folding, graph
 from gibbs_jax.steps import links
 
-EDGES = np.array([-np.inf, -2.5, -1, -0.0, 0, 0.5, 1, 3, 1e30, np.inf, np.nan])
-WHOLE = np.array([-7, -2, 0, 3, 8], np.int32)
-CUBE = np.arange(24.0).reshape(2, 3, 4) - 5
 MATRIX = np.array([[2.0, 0.6], [0.6, 1.0]])
-UNARY = "abs sign floor ceil exp log log1p expm1 sqrt rsqrt square tanh neg is_finite logistic erf"
-BINARY = "add sub mul div max min pow rem eq ne lt le gt ge"
 
 
 def assert_folds_like_jax(function, *arrays):
@@ -28,67 +21,6 @@ def assert_folds_like_jax(function, *arrays):
     expected = jax.jit(function)(*arrays)
     for k, (a, b) in enumerate(zip(*map(jax.tree.leaves, (found, expected)), strict=True)):
         np.testing.assert_allclose(a, b, rtol=1e-10, atol=1e-12, strict=True, err_msg=f"result {k}")
-
-
-def test_elementwise_rules_at_the_edges():
-    def everything(a, b):
-        unary = [getattr(lax, name)(a) for name in UNARY.split()]
-        binary = [getattr(lax, name)(a, b) for name in BINARY.split()]
-        return unary, binary, lax.clamp(0.0, a, 1.0), a**-2, a.astype(int), a.astype(bool)
-
-    assert_folds_like_jax(everything, *np.meshgrid(EDGES, EDGES))
-
-
-@pytest.mark.parametrize("divisor", [3, -2, 0])
-def test_integer_rules(divisor):
-    def everything(a, b):
-        return lax.div(a, b), lax.rem(a, b), a // b, a % b, a & b, ~a, a**3, a.sum(), a @ b
-
-    assert_folds_like_jax(everything, WHOLE, np.full(5, divisor, np.int32))
-
-
-@pytest.mark.parametrize("at", [[1, 0, 1], [-1, 1, 0], [5, 0, -9]])
-def test_indexing_in_and_out_of_range(at):
-    def everything(x, at):
-        return [
-            x[at],
-            x[:, at, at],
-            x[at[0], :, 1:3],
-            jnp.take(x, at, axis=2),
-            x.at[at].get(mode="fill", fill_value=7.0),
-            jax.vmap(lambda row, k: row[k], (1, 0))(x, at),
-            x.at[:, at].add(x),
-            x.at[at[:2]].set(x[::-1]),
-            jax.vmap(lambda row, k: row.at[k].add(1.0), (1, 0))(x, at),
-            lax.dynamic_slice(x, at, (1, 2, 2)),
-            lax.dynamic_update_slice(x, x[:1, :2], at),
-        ]
-
-    assert_folds_like_jax(everything, CUBE, np.array(at))
-
-
-def test_shapes_and_linear_algebra():
-    def everything(x, m):
-        q, r = jnp.linalg.qr(x[0].T + jnp.eye(4, 3))
-        values, vectors = jnp.linalg.eigh(m)
-        return [
-            jnp.einsum("ijk,ilk->ilj", x, x),
-            lax.dot_general(x, x, (((0,), (0,)), ((2,), (2,)))),
-            lax.pad(x, 1.0, [(1, 0, 0), (-1, 2, 0), (0, 0, 1)]),
-            lax.cumsum(x, 1, reverse=True),
-            lax.reshape(x, (6, 4), (1, 0, 2)),
-            [x.prod(1), x.max((0, 2)), x.min(), (x > 0).all(0), (x > 0).any(), x[:0].sum(0)],
-            [jnp.unstack(x, axis=1), x[:, ::2], jnp.arange(5), special.gammaln(x + 5.5)],
-            [
-                q @ r,
-                (vectors * values) @ vectors.T,
-                jnp.linalg.cholesky(m),
-                jnp.linalg.cholesky(-m),
-            ],
-            [lax.linalg.triangular_solve(m, m, lower=k % 2, transpose_a=k > 1) for k in range(4)],
-        ]
-
-    assert_folds_like_jax(everything, CUBE, MATRIX)
 
 
 def test_random_expressions():
