@@ -23,6 +23,7 @@ from gibbs_jax.analysis.operations import (
     moved,
     rearranged,
     recurse,
+    steering,
     unbroadcast,
 )
 from gibbs_jax.analysis.signs import nonnegative, number, positive
@@ -40,7 +41,7 @@ class Comparison(NamedTuple):
     """Two sides that the model compares outright in order to rule points out."""
 
     sides: Sequence[Node]
-    relation: str  # "equal", "unequal" or "ordered"
+    relation: str  # "equal", "unequal", or "ordered" with the first side the greater
 
 
 Distance = Node | None  # None where the goal is always met.
@@ -60,12 +61,12 @@ class Constraints:
     Attributes:
         distances: Arrays, each element of which is the distance of one constraint.
         comparisons: Those among the constraints that are written as such.
-        alternatives: Whether some of them need only hold if others do not.
+        intricate: Whether its conditions are more than comparisons that must all hold.
     """
 
     def __init__(self, log: Node) -> None:
         self.comparisons: list[Comparison] = []
-        self.alternatives = False
+        self.intricate = False
         whole = recurse(self._distance, (log, Goal.FINITE))
         self.distances = [x for x in _summands(whole) if x.variables]
 
@@ -83,6 +84,7 @@ class Constraints:
                 if (x := number(branches[k])) is not None and not _MET[goal](x):
                     return _all(node, (yield [(condition, wanted), (branches[1 - k], goal)]))
         if sources := moved(node):
+            self.intricate |= node.dtype == bool and any(x.variables for x in steering(node))
             found = dict(zip(sources, (yield [(x, goal) for x in sources]), strict=True))
             if not any(found.values()):
                 return None
@@ -124,13 +126,15 @@ class Constraints:
                 )
             if not all(found):
                 return None
-            self.alternatives |= all(x.variables for x in node.inputs)
+            self.intricate |= all(x.variables for x in node.inputs)
             return call(jnp.min, found[0], tuple(axes)) if axes else trace(jnp.minimum, *found)
         if node.op not in _COMPARISONS:
+            self.intricate |= bool(node.variables)
             return _unmet(node, goal)
         equal = (node.op == "eq") == true
         relation = "ordered" if node.op not in ("eq", "ne") else "equal" if equal else "unequal"
-        self.comparisons.append(Comparison(node.inputs, relation))
+        rising = (node.op in ("le", "lt")) == true
+        self.comparisons.append(Comparison(node.inputs[:: -1 if rising else 1], relation))
         return call(_gap, _unmet(node, goal), *node.inputs)
 
 

@@ -51,7 +51,7 @@ class Coupling:
         """The connected components as rows padded with -1, if none has over `limit` elements."""
         if self.independent:
             return np.arange(self.size)[:, None]
-        labels = self._components()
+        labels = self.components()
         if np.bincount(labels).max() > limit:
             return None
         return _rows(np.argsort(labels, kind="stable"), labels)
@@ -75,7 +75,7 @@ class Coupling:
         from scipy.sparse.csgraph import dijkstra
 
         degree = np.bincount(np.concatenate([self.first, self.second]), minlength=self.size)
-        labels = self._components()
+        labels = self.components()
         if degree.max() > 2 or len(self.first) != self.size - labels.max() - 1:
             return None
         ends = np.flatnonzero(degree < 2)
@@ -87,7 +87,7 @@ class Coupling:
             rows = (np.cumsum(lengths) - lengths) // lengths.max()
         return _rows(np.lexsort((distance, labels)), rows[labels])
 
-    def _components(self) -> np.ndarray:
+    def components(self) -> np.ndarray:
         from scipy.sparse.csgraph import connected_components
 
         return connected_components(self._matrix(), directed=False)[1]

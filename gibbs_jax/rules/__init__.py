@@ -21,6 +21,7 @@ from gibbs_jax.rules import (
     shrinkage,
     slices,
     sufficient,
+    ties,
 )
 from gibbs_jax.rules.family import Conjugate
 from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Rule
@@ -50,6 +51,7 @@ DEFAULT: tuple[Rule, ...] = (
     slices.COORDINATES,
     interweaving.RULE,
     shift.RULE,
+    ties.RULE,
 )
 
 __all__ = [

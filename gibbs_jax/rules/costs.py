@@ -30,6 +30,10 @@ ROWS_PER_PASS = 30  # [passes] The order of a collapsed regression, for each pas
 FIXED_TERMS = 40  # Finding a precision's fixed matrices traces every term four times.
 SHARED_WARMUP = 50_000  # With larger terms, proposals wasted in warm-up outweigh a compilation.
 STATES = 64  # A Markov chain's tables hold the square of this for each step.
+JOINT_STATES = (
+    64  # Joint values of tied elements that are enumerated even where exchanges would do.
+)
+JOINT_TABLE = 2**20  # Joint values times rows, where exchanges might not reach every state.
 TABLE = 20_000_000  # Elements of a table that is made in every sweep: 160 MB.
 DESIGN = 100_000_000  # Elements of a dense design that is made once: 800 MB.
 FACTORISED = 3000  # The order of a collapsed regression's matrix: 72 MB.
