@@ -17,20 +17,15 @@ from jax.typing import DTypeLike
 
 from gibbs_jax.batch import Batch, sample_batch
 from gibbs_jax.checks.density import Data, JointDensity, Model, Values
-from gibbs_jax.checks.keys import generator, new_keys
-from gibbs_jax.checks.rank_plot import plot_ranks
-from gibbs_jax.checks.ranks import Extra, Quantities, Ranks
+from gibbs_jax.checks.ranks import Band, Extra, Quantities, Ranks, simultaneous_band
 from gibbs_jax.checks.report import (
     Discrepancy,
     Evidence,
-    Inconclusive,
     Report,
     Verdict,
     quoted,
-    sites_at_fault,
 )
-from gibbs_jax.checks.simulation import MAX_STORED_VALUES, joint_draws
-from gibbs_jax.checks.uniformity import Band, simultaneous_band
+from gibbs_jax.checks.simulation import check_size, generator, joint_draws, new_keys
 from gibbs_jax.diagnostics.elements import Sites
 from gibbs_jax.driver.session import precision
 from gibbs_jax.engine import Sampler
@@ -47,6 +42,10 @@ FALSE_ALARM_RATE = 1e-3
 # What is left of the autocorrelation may move the curve of the ranks by this many errors.
 MAX_SHIFT = 0.25
 WARMUP_PER_THINNING = 10
+COLUMNS = 3
+MAX_PANELS = 11
+MAX_OVERLAID = 500
+MAX_TITLE = 40
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -176,16 +175,8 @@ def _simulate(
             "lend only their shapes, so put any valid number in their place, or mask them."
         )
     latent = sum(int(np.prod(unknown.shape)) for unknown in joint.unknowns.values())
-    if count * (num_draws * latent + joint.size) > MAX_STORED_VALUES:
-        raise ValueError(
-            f"{count:,} replicates, each with its data and {num_draws:,} draws of {latent:,} "
-            f"latent values, are more than the limit of {MAX_STORED_VALUES:,} values. Pass a few "
-            "rows of the data, which tests the same updates, or lower num_replicates."
-        )
-    try:
-        truth, simulated = joint_draws(rng, joint, count, dtype)
-    except Inconclusive as error:
-        raise ValueError(str(error)) from None
+    check_size(count, num_draws * latent + joint.size)
+    truth, simulated = joint_draws(rng, joint, count, dtype)
     if not (truth and simulated):
         raise ValueError(
             f"The model has no {'observed' if truth else 'latent'} site, so there is no posterior "
@@ -246,7 +237,7 @@ def _judge(
         verdict, reason = "failed", f"The true values do not rank uniformly {basis}"
     else:
         verdict, reason = "passed", f"The true values rank uniformly {basis}"
-    at_fault = sites_at_fault(evidence) if verdict == "failed" else ()
+    at_fault = evidence.at_fault if verdict == "failed" else ()
     ranks = {tested.names[index]: found.ranks[:, index] for index in kept}
     return Calibration(TITLE, verdict, reason, at_fault, evidence, ranks, band, thinning)
 
@@ -259,3 +250,69 @@ def _symptom(ranks: np.ndarray, num_draws: int) -> str:
     if abs(shift) > abs(spread):
         return "low" if shift > 0 else "high"
     return "narrow" if spread > 0 else "wide"
+
+
+def plot_ranks(ranks: dict[str, np.ndarray], band: Band, names: Sites, title: str) -> "Figure":
+    """All quantities in one panel, then the least uniform of them in a panel each."""
+    from matplotlib.collections import LineCollection
+
+    from gibbs_jax.diagnostics.figure import NotebookFigure
+
+    chosen = _chosen(list(ranks), names)
+    counts = band.counts(np.stack([ranks[name] for name in chosen], axis=1))
+    distance = np.abs(band.z_scores(counts)).max(axis=1)
+    worst = np.argsort(-distance, kind="stable")
+    colours = np.where(distance > band.limit, "C3", "C0")
+    x = np.r_[0, band.shares, 1]
+
+    def curve(counts: np.ndarray) -> np.ndarray:
+        return np.r_[0, counts / band.size - band.shares, 0]
+
+    panels = [(chosen[index], [index]) for index in np.sort(worst[:MAX_PANELS])]
+    if len(chosen) > MAX_OVERLAID:
+        panels.insert(0, (f"The least uniform {MAX_OVERLAID}", list(worst[:MAX_OVERLAID][::-1])))
+    elif len(chosen) > 1:
+        panels.insert(0, (f"All {len(chosen)} quantities", list(worst[::-1])))
+    if len(chosen) > MAX_PANELS:
+        title += f"\nThe {MAX_PANELS} least uniform of {len(chosen):,} quantities have a panel each"
+
+    columns = min(COLUMNS, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = NotebookFigure((1.6 + 2.8 * columns, 1.3 + 1.8 * rows), layout="constrained")
+    first = None
+    for place, (name, members) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, place, sharey=first)
+        first = first or axes
+        axes.fill_between(x, curve(band.lower), curve(band.upper), color="0.88", linewidth=0)
+        lines = [np.column_stack([x, curve(counts[index])]) for index in members]
+        opacity = np.where(colours[members] == "C3", 1, max(0.15, len(members) ** -0.3))
+        axes.add_collection(
+            LineCollection(lines, colors=list(colours[members]), alpha=opacity, linewidths=1)
+        )
+        axes.autoscale_view()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(labelleft=(place - 1) % columns == 0)
+        shown = name if len(name) <= MAX_TITLE else name.replace(" * ", " *\n")
+        axes.set_title(shown, fontsize="medium", parse_math=False)
+    figure.suptitle(title)
+    figure.supxlabel("Share of the draws below the true value", fontsize="medium")
+    figure.supylabel("ECDF less uniform", fontsize="medium")
+    return figure
+
+
+def _chosen(known: list[str], names: Sites) -> list[str]:
+    """The quantities that are named, or that are elements of a named site."""
+    if names is None:
+        return known
+    chosen = []
+    for name in [names] if isinstance(names, str) else names:
+        found = [x for x in known if x == name or (x.startswith(f"{name}[") and " * " not in x)]
+        if not found:
+            raise ValueError(
+                f"No site or quantity {name!r} was ranked. The quantities are the keys of "
+                f"`ranks`, such as {', '.join(known[:5])}."
+            )
+        chosen += found
+    if not chosen:
+        raise ValueError("There are no ranks to plot. Name at least one site.")
+    return list(dict.fromkeys(chosen))

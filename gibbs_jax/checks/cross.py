@@ -9,22 +9,21 @@ import numpy as np
 from jax import lax
 from scipy import special
 
-from gibbs_jax.checks.compiling import quick_jit
-from gibbs_jax.checks.density import LOG_DENSITY, Data, JointDensity, Model
-from gibbs_jax.checks.moments import Elements
-from gibbs_jax.checks.nuts import TooManyDiscreteElements, run_nuts
+from gibbs_jax.checks.density import LOG_DENSITY, Data, JointDensity, Model, quick_jit
+from gibbs_jax.checks.nuts import run_nuts
 from gibbs_jax.checks.report import (
+    Elements,
     Evidence,
     Inconclusive,
     Report,
     Scores,
     Verdict,
-    sites_at_fault,
     weigh,
 )
 from gibbs_jax.diagnostics import convergence_problems, ess_mean, plot_overlay
 from gibbs_jax.diagnostics.elements import Sites, checked, site_names
 from gibbs_jax.diagnostics.tables import Table
+from gibbs_jax.fit import Fit
 from gibbs_jax.labels import Labels, labels_of
 
 if TYPE_CHECKING:
@@ -88,7 +87,7 @@ def cross_check(
     given = {site: values[:, ::stride] for site, values in given.items()}
     with jax.enable_x64(True):
         joint = JointDensity(model, data)
-    labels = getattr(fit, "labels", None) or labels_of(model, joint.data)
+    labels = fit.labels if isinstance(fit, Fit) else labels_of(model, joint.data)
     shown = [site for site in given if site in joint.unknowns and site not in labels.hidden]
     if problems := convergence_problems({site: given[site] for site in shown}, labels=labels):
         reason = f"The fit has not converged, so run it for longer. {' '.join(problems[:3])}"
@@ -101,13 +100,13 @@ def cross_check(
             for side in _comparable(joint, given, reference)
         )
         evidence = weigh(_differences(ours, theirs, labels), FALSE_ALARM_RATE)
-    except (TooManyDiscreteElements, Inconclusive) as error:
+    except Inconclusive as error:
         return CrossCheck(TITLE, "inconclusive", str(error))
 
     verdict, reason = _judge(evidence, _moving(ours), _moving(theirs), diverged, labels)
     if LOG_DENSITY not in ours:
         reason += " The log density was not compared, because the fit lacks some latent sites."
-    sites = sites_at_fault(evidence) if verdict == "failed" else ()
+    sites = evidence.at_fault if verdict == "failed" else ()
     return CrossCheck(TITLE, verdict, reason, sites, evidence, ours, theirs, labels)
 
 

@@ -1,19 +1,27 @@
 """A model's joint density as NumPyro itself computes it. None of the derivation is used."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+from jax.flatten_util import ravel_pytree
 from numpyro import handlers
-from numpyro.distributions import biject_to
+from numpyro.distributions import (
+    Distribution,
+    ExpandedDistribution,
+    Independent,
+    MaskedDistribution,
+    biject_to,
+    constraints,
+)
 from numpyro.distributions.transforms import IdentityTransform, Transform
-from numpyro.infer.util import compute_log_probs
+from numpyro.infer.util import compute_log_probs, potential_energy
 
-from gibbs_jax.checks.compiling import quick_jit
-from gibbs_jax.checks.support import log_support, missing_entries
+from gibbs_jax import internals
+from gibbs_jax.diagnostics.elements import element_name
 from gibbs_jax.engine.state import in_default_float
 from gibbs_jax.partials import bound_arguments
 from gibbs_jax.reading.arguments import snapshot
@@ -24,7 +32,13 @@ Data = Mapping[str, Any]
 Values = dict[str, Any]
 Message = dict[str, Any]
 
+WRAPPERS = (MaskedDistribution, Independent, ExpandedDistribution)
 LOG_DENSITY = "log density"  # Its name among the quantities that a check compares.
+
+
+def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` with less optimisation, as a check spends most of its time compiling."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
 
 
 class Gaps(NamedTuple):
@@ -66,16 +80,16 @@ class JointDensity:
         if partial := {name: where for name, where in missing.items() if where.any()}:
             jax.eval_shape(lambda: self._survey(partial))
 
-    def sample_sites(self, model: Model, data: Data | None = None) -> dict[str, Message]:
-        """The sample statements of a run of `model`, which wraps this model in handlers."""
+    def statements(self, model: Model, data: Data | None = None, kind: str = "sample") -> Values:
+        """Those of one kind in a run of `model`, which wraps this model in handlers."""
         with numpyro.validation_enabled(False):
             sites = handlers.trace(model).get_trace(**(self.data if data is None else data))
-        return {name: site for name, site in sites.items() if site["type"] == "sample"}
+        return {name: site for name, site in sites.items() if site["type"] == kind}
 
     def placeholder_run(self) -> dict[str, Message]:
         """The sample statements at some values of the right shapes. Call it in a trace."""
         model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=_placeholder)
-        return self.sample_sites(model)
+        return self.statements(model)
 
     def _survey(self, partial: dict[str, np.ndarray]) -> tuple[Values, Values]:
         """Note the unknowns, and return the observations and where they are missing."""
@@ -100,10 +114,8 @@ class JointDensity:
     def state(self, values: Values, data: Data | None = None) -> Values:
         """What a step may read: the completed values and the deterministic sites."""
         values = self.completed(values)
-        with numpyro.validation_enabled(False):
-            model = handlers.trace(handlers.substitute(self.model, values))
-            sites = model.get_trace(**(self.data if data is None else data))
-        return values | {n: s["value"] for n, s in sites.items() if s["type"] == "deterministic"}
+        computed = self.statements(handlers.substitute(self.model, values), data, "deterministic")
+        return values | {name: site["value"] for name, site in computed.items()}
 
     def terms(self, values: Values, data: Data | None = None) -> dict[str, jax.Array]:
         """Each site's log density, which is -inf outside its support."""
@@ -126,11 +138,8 @@ class JointDensity:
 
 
 def _in_float64(value: Any) -> Any:
-    return (
-        jax.device_put(in_default_float(value))
-        if isinstance(value, jax.Array)
-        else in_default_float(value)
-    )
+    wide = in_default_float(value)
+    return jax.device_put(wide) if isinstance(value, jax.Array) else wide
 
 
 def _placeholder(site: Message) -> jax.Array | None:
@@ -145,13 +154,12 @@ def _placeholder(site: Message) -> jax.Array | None:
 
 
 def _describe(site: Message) -> Unknown:
-    support = site["fn"].support
-    bounds = [getattr(support, end, None) for end in ("lower_bound", "upper_bound")]
-    levels = None
-    if support is numpyro.distributions.constraints.boolean:
+    support, levels = site["fn"].support, None
+    if support is constraints.boolean:
         levels = 2
-    elif support.is_discrete and all(isinstance(bound, int) for bound in bounds):
-        levels = bounds[1] - bounds[0] + 1  # type: ignore[operator]
+    elif isinstance(support, constraints.integer_interval):
+        span = support.upper_bound - support.lower_bound
+        levels = span + 1 if isinstance(span, int) else None
     return Unknown(jnp.shape(site["value"]), support.is_discrete, levels)
 
 
@@ -161,3 +169,108 @@ def _describe_missing(site: Message, observed: np.ndarray, where: np.ndarray) ->
     fixed = not (support.is_discrete or support.event_dim or jax.tree.leaves(support))
     gaps = Gaps(site["name"], observed, where, biject_to(support) if fixed else IdentityTransform())
     return _describe(site)._replace(shape=(int(where.sum()),), gaps=gaps)
+
+
+def unwrapped(law: Distribution) -> tuple[Distribution, jax.Array]:
+    """The distribution inside any plates and masks, and which of its batch elements count."""
+    counted = jnp.array(True)
+    while isinstance(law, WRAPPERS):
+        if isinstance(law, MaskedDistribution):
+            counted &= internals.mask_of(law)
+        elif isinstance(law, Independent):
+            counted = counted.reshape(counted.shape + (1,) * law.reinterpreted_batch_ndims)
+        law = law.base_dist
+    return law, counted
+
+
+def log_support(site: dict[str, Any]) -> jax.Array:
+    """0 if the site's value is in its support wherever it is not masked, and -inf if not.
+
+    NumPyro's `log_prob` may be finite outside, and a `scan` drops its own validation.
+    """
+    law, counted = unwrapped(site["fn"])
+    inside = law.support(jnp.asarray(site["value"]))
+    return jnp.where(jnp.all(inside | ~counted), 0.0, -jnp.inf)
+
+
+def missing_entries(site: dict[str, Any]) -> jax.Array:
+    """Where an observed value is NaN and not masked."""
+    law, counted = unwrapped(site["fn"])
+    is_nan = jnp.isnan(site["value"])
+    counted = counted.reshape(counted.shape + (1,) * law.event_dim)
+    # A mask with more elements than the value applies to copies of it.
+    return is_nan & counted if (is_nan & counted).shape == is_nan.shape else is_nan
+
+
+class Coordinates:
+    """Some of the unknowns as one vector: continuous ones unconstrained, discrete ones whole."""
+
+    def __init__(self, joint: JointDensity, names: Iterable[str], example: Values) -> None:
+        self.joint = joint
+        self.names = sorted(names)
+        parts = jax.eval_shape(self._parts, example)
+        self._shapes = {name: part.shape for name, part in parts.items()}
+        self._unravel = ravel_pytree({n: np.zeros(s) for n, s in self._shapes.items()})[1]
+        sizes = [parts[name].size for name in self.names]
+        self.site_of = np.repeat(np.arange(len(sizes)), sizes)
+        self.discrete = np.repeat([joint.unknowns[name].discrete for name in self.names], sizes)
+
+    def label(self, coordinate: int) -> tuple[str, str]:
+        """The site of a coordinate, and the name of its element."""
+        name = self.names[self.site_of[coordinate]]
+        index = int(coordinate - np.searchsorted(self.site_of, self.site_of[coordinate]))
+        unknown = self.joint.unknowns[name]
+        if unknown.shape != self._shapes[name]:
+            return name, f"coordinate {index} of {name}"
+        return name, element_name(name, unknown.shape, index)
+
+    def position(self, values: Values) -> jax.Array:
+        return ravel_pytree(self._parts(values))[0]
+
+    def _parts(self, values: Values) -> Values:
+        sites = self.joint.statements(
+            handlers.substitute(self.joint.model, self.joint.completed(values))
+        )
+        parts = {}
+        for name in self.names:
+            unknown, value = self.joint.unknowns[name], jnp.asarray(values[name], float)
+            if unknown.gaps:
+                value = unknown.gaps.to_support.inv(value)
+            elif not unknown.discrete:
+                value = biject_to(sites[name]["fn"].support).inv(value)
+            parts[name] = value
+        return parts
+
+    def evaluate(self, position: jax.Array, values: Values) -> tuple[jax.Array, Values]:
+        """The log density at `position`, Jacobian included, and all values there.
+
+        `values` supplies the other unknowns. Deterministic sites are returned too.
+        """
+        values, log_jacobian = dict(values), jnp.zeros(())
+        unconstrained: Values = {}
+        for name, part in self._unravel(position).items():
+            unknown, old = self.joint.unknowns[name], jnp.asarray(values.pop(name))
+            if unknown.discrete:
+                values[name] = jnp.round(part).astype(int if old.dtype == bool else old.dtype)
+            elif unknown.gaps:
+                to_support = unknown.gaps.to_support
+                values[name] = to_support(part)
+                log_jacobian += jnp.sum(to_support.log_abs_det_jacobian(part, values[name]))
+            else:
+                unconstrained[name] = part
+
+        values = self.joint.completed(values)
+        model = handlers.substitute(self.joint.model, values)
+        with numpyro.validation_enabled(False), handlers.trace() as sites:
+            energy = potential_energy(model, (), self.joint.data, unconstrained)
+        computed = {
+            name: site["value"]
+            for name, site in sites.items()
+            if name in unconstrained or site["type"] == "deterministic"
+        }
+        bounds = sum(
+            log_support(site)
+            for name, site in sites.items()
+            if site["type"] == "sample" and name not in unconstrained
+        )
+        return log_jacobian + bounds - energy, values | computed

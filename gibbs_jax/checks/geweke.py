@@ -7,26 +7,30 @@ values and the data has the same law before and after, and the replicates are in
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gibbs_jax.checks.density import Data, JointDensity, Model, Values
-from gibbs_jax.checks.keys import generator, new_keys
-from gibbs_jax.checks.moments import Elements
 from gibbs_jax.checks.report import (
+    Elements,
     Inconclusive,
     Report,
     Scores,
     quoted,
     self_normalized,
-    sites_at_fault,
     weigh,
 )
-from gibbs_jax.checks.simulation import MAX_STORED_VALUES, in_batches, joint_draws
-from gibbs_jax.checks.states import repeat
+from gibbs_jax.checks.simulation import (
+    check_size,
+    generator,
+    in_batches,
+    joint_draws,
+    new_keys,
+    repeat,
+)
 from gibbs_jax.derive.sampler import derive
 from gibbs_jax.diagnostics.mixing import normal_scores
 from gibbs_jax.engine import Sampler
@@ -36,6 +40,16 @@ from gibbs_jax.rules import DEFAULT, Rule
 
 TITLE = "Joint-distribution test"
 FALSE_ALARM_RATE = 1e-4
+
+
+@runtime_checkable
+class TakesData(Protocol):
+    def with_data(self, data: Values) -> Sampler: ...
+
+
+@runtime_checkable
+class TakesValues(Protocol):
+    def with_values(self, state: State, values: Values) -> State: ...
 
 
 def check_joint(
@@ -65,12 +79,7 @@ def check_joint(
         )
     with jax.enable_x64(True):
         joint = JointDensity(model, data)
-        if num_replicates * joint.size > MAX_STORED_VALUES:
-            raise ValueError(
-                f"{num_replicates:,} replicates of a model with {joint.size:,} values are more "
-                f"than the limit of {MAX_STORED_VALUES:,} values. Pass a few rows of the data, "
-                "which tests the same updates, or lower num_replicates."
-            )
+        check_size(num_replicates, joint.size)
         try:
             rng = generator(key)
             before, simulated = joint_draws(rng, joint, num_replicates)
@@ -104,7 +113,7 @@ def check_rule(key: jax.Array | int, rule: Rule, **settings: int) -> Report:
 def _sampler_for_data(joint: JointDensity, sampler: Any) -> Callable[[Values], Sampler]:
     if sampler is None:
         sampler = derive(joint.model, joint.data)
-    if hasattr(sampler, "with_data"):
+    if isinstance(sampler, TakesData):
         return sampler.with_data
     if not callable(sampler):
         raise TypeError(
@@ -139,7 +148,7 @@ def _replicate(
 
 
 def _with_values(sampler: Any, state: State, values: Values) -> State:
-    if hasattr(sampler, "with_values"):
+    if isinstance(sampler, TakesValues):
         return sampler.with_values(state, values)
     if absent := [site for site in values if not isinstance(state, Mapping) or site not in state]:
         raise ValueError(
@@ -163,7 +172,7 @@ def _judge(latent: Values, terms: Values, averages: Values) -> Report:
     basis = f"the joint distribution over {len(finite):,} simulated data sets. {evidence}"
     if evidence.rejects:
         reason = f"The sweeps changed {basis}"
-        return Report(TITLE, "failed", reason, sites_at_fault(evidence), evidence)
+        return Report(TITLE, "failed", reason, evidence.at_fault, evidence)
     if still := [site for site, x in latent.items() if x.size and (x[:, 0] == x[:, 1]).all()]:
         raise Inconclusive(f"The sweeps never changed {quoted(still)}.")
     return Report(TITLE, "passed", f"The sweeps kept {basis}", (), evidence)

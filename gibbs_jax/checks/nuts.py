@@ -10,20 +10,14 @@ from jax import lax
 from numpyro.infer.hmc import hmc
 
 from gibbs_jax import random
-from gibbs_jax.checks.compiling import quick_jit
-from gibbs_jax.checks.coordinates import Coordinates
-from gibbs_jax.checks.density import Data, JointDensity, Model, Values
-from gibbs_jax.checks.keys import generator, new_keys
-from gibbs_jax.checks.states import valid_states
+from gibbs_jax.checks.density import Coordinates, Data, JointDensity, Model, Values, quick_jit
+from gibbs_jax.checks.report import Inconclusive
+from gibbs_jax.checks.simulation import generator, new_keys, valid_states
 
 # Each discrete element costs one evaluation of the whole density in every iteration.
 MAX_DISCRETE_ELEMENTS = 1000
 MAX_DENSE_DIMENSION = 50
 TARGET_ACCEPTANCE = 0.9
-
-
-class TooManyDiscreteElements(ValueError):
-    pass
 
 
 class NutsRun(NamedTuple):
@@ -52,7 +46,7 @@ def run_nuts(
         joint = JointDensity(model, data)
         count = sum(int(np.prod(u.shape)) for u in joint.unknowns.values() if u.discrete)
         if count > MAX_DISCRETE_ELEMENTS:
-            raise TooManyDiscreteElements(
+            raise Inconclusive(
                 f"NUTS cannot move discrete sites, and {count:,} discrete elements are more than "
                 f"the {MAX_DISCRETE_ELEMENTS:,} that are moved one by one beside it. "
                 "Check a subset of the data, or use check_joint."

@@ -1,6 +1,6 @@
-"""Joint draws of a model's latent sites and data, made by NumPyro's own samplers."""
+"""What the checks start from: keys, valid states, and NumPyro's joint draws of sites and data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,21 +11,61 @@ from jax import lax
 from jax.typing import DTypeLike
 from numpyro import distributions, handlers
 
-from gibbs_jax.checks.compiling import quick_jit
-from gibbs_jax.checks.density import JointDensity, Message, Values
-from gibbs_jax.checks.keys import new_keys
+from gibbs_jax import random
+from gibbs_jax.checks.density import WRAPPERS, JointDensity, Message, Values, quick_jit, unwrapped
 from gibbs_jax.checks.report import Inconclusive
-from gibbs_jax.checks.support import unwrapped
-from gibbs_jax.engine.state import is_float
+from gibbs_jax.derive.sampler import derive
+from gibbs_jax.engine.state import is_float, is_key
+from gibbs_jax.engine.step import Key, State, Step
+from gibbs_jax.engine.tracing import checked_key
 
 MAX_OVERFLOW_SHARE = 1e-3
 MAX_STORED_VALUES = 10**8
 BATCH_VALUES = 2**14
-CENSORED = (
-    distributions.LeftCensoredDistribution,
-    distributions.RightCensoredDistribution,
-    distributions.IntervalCensoredDistribution,
-)
+NOT_GENERATIVE = {
+    distributions.Unit: "is a factor",
+    distributions.ImproperUniform: "has an improper prior",
+    distributions.LeftCensoredDistribution: "is censored where the data say",
+    distributions.RightCensoredDistribution: "is censored where the data say",
+    distributions.IntervalCensoredDistribution: "is censored where the data say",
+}
+
+
+def generator(key_or_seed: jax.Array | int) -> np.random.Generator:
+    key = checked_key(key_or_seed)
+    words = np.ravel(jax.random.key_data(key) if is_key(key) else key)
+    return np.random.default_rng(words.astype(np.uint64))
+
+
+def new_keys(rng: np.random.Generator, *shape: int) -> jax.Array:
+    """Keys in bulk, made on the host so that nothing has to be compiled for them."""
+    words = rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+    return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")
+
+
+def valid_states(
+    rng: np.random.Generator, joint: JointDensity, sweeps: Sequence[int]
+) -> list[Values]:
+    """The derived sampler's dispersed starts, each after the given number of sweeps.
+
+    No verdict rests on how they are distributed.
+    """
+    sampler = derive(joint.model, joint.data)
+
+    @quick_jit
+    def run(start_key: Key, sweep_key: Key, count: jax.Array) -> tuple[State, Values]:
+        start = sampler.init(start_key)
+        state = repeat(sweep_key, sampler.warmup, start, count) if any(sweeps) else start
+        return start, joint.pick(sampler.values(state))
+
+    runs = jax.tree.map(np.asarray, [run(new_keys(rng), new_keys(rng), n) for n in sweeps])
+    for start, _ in runs:
+        sampler.check_start(start)
+    return [values for _, values in runs]
+
+
+def repeat(key: Key, step: Step, state: State, count: jax.Array | int) -> State:
+    return lax.fori_loop(0, count, lambda i, now: step(random.fold_in(key, i), now), state)
 
 
 def in_batches(function: Callable[..., Any], joint: JointDensity, *rows: Any) -> Any:
@@ -39,6 +79,15 @@ def in_batches(function: Callable[..., Any], joint: JointDensity, *rows: Any) ->
         )
     )
     return jax.tree.map(lambda x: np.concatenate(np.asarray(x))[:count], mapped(rows))
+
+
+def check_size(count: int, each: int) -> None:
+    if count * each > MAX_STORED_VALUES:
+        raise ValueError(
+            f"{count:,} replicates of {each:,} values each are more than the limit of "
+            f"{MAX_STORED_VALUES:,} values. Pass a few rows of the data, which tests the same "
+            "updates, or lower num_replicates."
+        )
 
 
 def joint_draws(
@@ -126,7 +175,7 @@ class Simulator:
 
     def _run(self, key: jax.Array, data: Values) -> tuple[Values, Values, Values]:
         model = handlers.seed(handlers.substitute(self.joint.model, substitute_fn=_redraw), key)
-        sites = self.joint.sample_sites(model, self.joint.data | data)
+        sites = self.joint.statements(model, self.joint.data | data)
         latent = {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
         simulated = {
             name: sites[site]["value"].reshape(data[name].shape).astype(data[name].dtype)
@@ -182,15 +231,12 @@ def _redraw(site: Message) -> jax.Array | None:
 def _not_generative(site: Message) -> str | None:
     if site["scale"] is not None:
         return "has a scaled density"
-    law = site["fn"]
-    while law is not None:
-        if isinstance(law, distributions.Unit):
-            return "is a factor"
-        if isinstance(law, CENSORED):
-            return "is censored where the data say"
-        if isinstance(law, distributions.MaskedDistribution) and not site["is_observed"]:
-            return "has an improper prior, as it is masked"
-        if isinstance(law, distributions.ImproperUniform):
-            return "has an improper prior"
-        law = getattr(law, "base_dist", None)
-    return None
+    laws = [site["fn"]]
+    while isinstance(laws[-1], (*WRAPPERS, distributions.TransformedDistribution)):
+        laws.append(laws[-1].base_dist)
+    if (
+        any(isinstance(x, distributions.MaskedDistribution) for x in laws)
+        and not site["is_observed"]
+    ):
+        return "has an improper prior, as it is masked"
+    return next((why for kind, why in NOT_GENERATIVE.items() if isinstance(laws[-1], kind)), None)

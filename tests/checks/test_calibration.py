@@ -11,7 +11,7 @@ from numpyro import deterministic, factor, handlers, sample
 import gibbs_jax as gj
 from experiments.workloads import WORKLOADS
 from gibbs_jax.checks import calibration
-from gibbs_jax.checks.uniformity import simultaneous_band
+from gibbs_jax.checks.ranks import simultaneous_band
 
 DATA = {"y": np.array([0.3, 1.0])}
 

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import signal, stats
 
-from gibbs_jax.checks.ranks import autocorrelation_time, pooled_ranks
-from gibbs_jax.checks.uniformity import coverage, simultaneous_band
+from gibbs_jax.checks.ranks import autocorrelation_time, coverage, pooled_ranks, simultaneous_band
 
 
 def outside(band, ranks):
