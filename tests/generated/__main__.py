@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from generated.cases import KINDS, SEEDS_PER_FORM, generate
-from generated.verdict import judge
+from generated.verdict import judge, random_rules
 from scipy import stats
 
 import gibbs_jax as gj
@@ -24,6 +24,9 @@ def main(arguments=None):
     parser.add_argument("seeds", help=f"SEED or START:STOP[:STEP]; {SEEDS_PER_FORM} share a form")
     parser.add_argument("--kind", choices=KINDS, help="make every model of this kind")
     parser.add_argument("--twist", help="give every model this twist of its kind")
+    parser.add_argument(
+        "--subsets", action="store_true", help="random rules, on models of one mode"
+    )
     parser.add_argument("--out", type=Path, help="append results here, and skip those it holds")
     parser.add_argument("--cache", type=Path, help="a folder for compiled programs")
     options = parser.parse_args(arguments)
@@ -36,26 +39,29 @@ def main(arguments=None):
         gj.use_compilation_cache(options.cache or scratch)
         for count, seed in enumerate(seeds, 1):
             case = generate(seed, options.kind, options.twist)
-            rows.append(done.get((seed, case.description)) or _run(seed, case, options.out))
+            if options.subsets and not case.unimodal:
+                continue
+            case.description += " (a subset of the rules)" * options.subsets
+            rows.append(done.get((seed, case.description)) or _run(seed, case, options))
             if count % 40 == 0:
                 jax.clear_caches()  # A process can map only so many programs.
-    return _summarise(rows)
+    return _summarise(rows, 1 if options.subsets else MOST_WARNED)
 
 
-def _run(seed, case, out):
+def _run(seed, case, options):
     began = time.process_time()
-    verdict = judge(case, seed)
+    verdict = judge(case, seed, random_rules(case, seed) if options.subsets else None)
     seconds = round(time.process_time() - began, 1)
     row = {"seed": seed, "model": case.description, "cpu": seconds, **verdict._asdict()}
     detail = " ".join(verdict.detail.split())[:240]
     print(seed, verdict.outcome, f"{seconds}s", f"[{case.description}]", detail, flush=True)
-    if out:
-        with out.open("a") as file:
+    if options.out:
+        with options.out.open("a") as file:
             print(json.dumps(row), file=file)
     return row
 
 
-def _summarise(rows):
+def _summarise(rows, most_warned):
     """Prints the counts, and returns the exit status."""
     for kind in KINDS:
         if counts := Counter(row["outcome"] for row in rows if row["model"].split()[0] == kind):
@@ -66,7 +72,7 @@ def _summarise(rows):
     if ranks := [row["ranks"] for row in rows if row["ranks"]]:
         least = min(stats.kstest(column, "uniform").pvalue for column in np.transpose(ranks))
         print(f"Ranks of the truth in {len(ranks)} large models: least p-value {least:.2g}")
-    failed = counts.keys() - {"right", "warned"} or counts["warned"] > MOST_WARNED * len(rows)
+    failed = counts.keys() - {"right", "warned"} or counts["warned"] > most_warned * len(rows)
     return int(bool(failed) or least < 1e-3)
 
 

@@ -9,7 +9,7 @@ from generated.__main__ import main
 from generated.cases import KINDS, SEEDS_PER_FORM, generate
 from generated.parts import Case
 from generated.reference import Unknown, Unsettled, weighted_draws
-from generated.verdict import compare, judge, weighted_moments
+from generated.verdict import compare, judge, random_rules, weighted_moments
 from numpyro import handlers
 from scipy import special, stats
 
@@ -33,6 +33,19 @@ def test_default_settings_are_right_or_warn(form, kind, twist):
     case = generate(SEEDS_PER_FORM * form, kind, twist)
     verdict = judge(case, form)
     assert verdict.outcome in ("right", "warned"), (case.description, verdict)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [f for f in range(14) if generate(SEEDS_PER_FORM * f).unimodal])
+def test_a_random_subset_of_the_rules_is_right_or_warns(form):
+    case = generate(SEEDS_PER_FORM * form)
+    rules = random_rules(case, form)
+    verdict = judge(case, form, rules)
+    assert verdict.outcome in ("right", "warned"), (
+        case.description,
+        [r.id for r in rules],
+        verdict,
+    )
 
 
 @pytest.mark.slow

@@ -6,8 +6,10 @@ products of those have light tails whatever the posterior's are, so their errors
 
 import itertools
 import warnings
+from contextlib import suppress
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from generated.reference import EFFECTIVE_POINTS, Unsettled, weighted_draws
 from monte_carlo import mean_and_error
@@ -44,6 +46,17 @@ def judge(case, seed, rules=None):
         agreement = "agrees" if verdict.outcome == "right" else verdict.outcome.lower()
         return Verdict("warned", f"{agreement}, {verdict.detail}; {said[0]}")
     return verdict
+
+
+def random_rules(case, seed):
+    """About half of the default rules. A subset that refuses the model is drawn again."""
+    rng = np.random.default_rng([2, seed])
+    for _ in range(50):
+        rules = [rule for rule in gj.rules.DEFAULT if rng.random() < 0.5]
+        with suppress(gj.ModelError), jax.enable_x64(True):
+            gj.derive(case.model, case.data, rules=rules)
+            break
+    return rules
 
 
 def compare(case, draws):
