@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.problem.model import Site, Term, touching
 
+MIN_CONCENTRATION = 0.1  # From here up, a gamma variable is below 1e-150 once in 1e15 draws.
+_LOST = 1e-15  # So small a share of the usual scale is lost in rounding beside a mean.
 _LOCATION_SCALE = {"StudentT", "Cauchy", "Laplace"}
 _JOINTLY_SCALED = {"GaussianRandomWalk", "ZeroSumNormal"}
 
@@ -41,3 +47,37 @@ def only_scales(site: Site, effects: Sequence[Site], terms: Sequence[Term]) -> b
     scaled = any(site.variable in effect.parameters["scale"].variables for effect in effects)
     allowed = {site.name, *(effect.name for effect in effects)}
     return scaled and {term.place.name for term in touching(terms, site)} <= allowed
+
+
+def may_vanish(scale: Node, parent: Site) -> bool:
+    """Whether the parent's prior has real mass where the scale is zero to within rounding."""
+    if parent.variable not in scale.variables or not (points := _usual_and_far(parent)):
+        return False
+
+    def at(point: np.ndarray) -> Node:
+        values = {x: np.ones(x.shape, x.dtype) for x in scale.variables}
+        values[parent.variable] = np.broadcast_to(point, parent.shape).astype(parent.variable.dtype)
+        return graph.trace(lambda: graph.evaluate(scale, values))
+
+    nodes = [at(point) for point in points]
+    if not all(node.known for node in nodes):
+        return parent.may_underflow
+    usual, *far = map(np.abs, fold(nodes))
+    return any(np.any(size < _LOST * usual) for size in far)
+
+
+def _usual_and_far(site: Site) -> list[np.ndarray]:
+    """A usual value under a site's prior, then values far out in its tails. None if unknown."""
+    known = {name: fold(node) for name, node in site.parameters.items() if node.known}
+    shapes = [value for name, value in known.items() if "concentration" in name]
+    if any(np.any(shape < MIN_CONCENTRATION) for shape in shapes):
+        return [np.ones(()), np.full((), np.inf if site.family == "InverseGamma" else 0.0)]
+    if {"low", "high"} <= known.keys():
+        return [
+            known["low"] + share * (known["high"] - known["low"]) for share in (0.5, 1e-3, 0.999)
+        ]
+    if {"loc", "scale"} <= known.keys():
+        points = [known["loc"] + z * known["scale"] for z in (0, -3, 3)]
+        with np.errstate(over="ignore"):
+            return [np.exp(point) for point in points] if site.family == "LogNormal" else points
+    return []

@@ -167,3 +167,20 @@ def _safe_log(node: Node) -> Node:
 
 def log_density(terms: Sequence[Term], env: Env) -> Array:
     return sum(map(jnp.sum, graph.evaluate([term.log for term in terms], env)), jnp.zeros(()))
+
+
+def traced(function: Callable[[Env], Any], nodes: Iterable[Node]) -> Any:
+    """The graph of a function of an environment that holds the variables of some nodes."""
+    variables = [x for x in graph.ancestors(list(nodes)) if x.op == "variable"]
+    return graph.trace(lambda *xs: function(dict(zip(variables, xs, strict=True))), *variables)
+
+
+def conditioned(terms: Sequence[Term], sites: Sequence[Site], env: Env) -> Env:
+    """`env` with all the work done that the terms need and the sites do not change."""
+    own = {site.variable for site in sites}
+
+    def is_fixed(node: Node) -> bool:
+        return own.isdisjoint(node.variables) and not isinstance(node.aval, tuple)
+
+    fixed = [*filter(is_fixed, graph.ancestors([term.log for term in terms], is_leaf=is_fixed))]
+    return env | dict(zip(fixed, graph.evaluate(fixed, env), strict=True))

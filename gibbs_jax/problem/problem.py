@@ -30,6 +30,7 @@ class Problem:
     given: Collection[str] = ()  # The sites that have the user's starting values.
     integrated: Sequence[Site] = ()  # The sites that were integrated out to give these terms.
     blocks: Sequence[Block] = ()  # What is planned so far, for the rules that add moves.
+    partners: Sequence[set[str]] = ()  # The sites of each of those updates.
     _proofs: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
@@ -62,8 +63,8 @@ class Problem:
         return all(term.log.variables <= variables for term in self.terms)
 
     def apart_from(self, site: Site) -> list[Site]:
-        """The open real sites that no planned block updates together with `site`."""
-        partners = {name for b in self.blocks if site.name in b.sites for name in b.sites}
+        """The open real sites that no planned update moves together with `site`."""
+        partners = {name for own in self.partners if site.name in own for name in own}
         return [s for s in self.open if s.name not in partners and s.kind == "real"]
 
     def proved(self, claim: Hashable, prove: Callable[[], T]) -> T:

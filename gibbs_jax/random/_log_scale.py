@@ -123,7 +123,8 @@ class _Exponential(NamedTuple):
 
     def reach(self) -> tuple[Array, Array]:
         """Roughly where the term reaches 1, to the left and to the right."""
-        linear = 1 / self.c + jnp.sqrt(2 / self.c)
+        c = jnp.abs(self.c)  # It may be minus zero.
+        linear = 1 / c + jnp.sqrt(2 / c)
         return linear, jnp.where(self.log_c < -_LARGE_OFFSET, -self.log_c, jnp.log1p(linear))
 
 

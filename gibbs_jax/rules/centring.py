@@ -18,16 +18,14 @@ from gibbs_jax.analysis import algebra
 from gibbs_jax.analysis.operations import broadcast, moved, rearranged, reshape, steering
 from gibbs_jax.analysis.signs import number, positive
 from gibbs_jax.engine import graph
-from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
+from gibbs_jax.problem.effects import may_vanish
 from gibbs_jax.problem.model import Env, Site, Term, substituted, touching
 from gibbs_jax.problem.problem import Problem
 from gibbs_jax.rules.examples import design, groups, normal, sd, zeros
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Offers, Rule
 from gibbs_jax.rules.update import Rewrite, Update
-
-MIN_CONCENTRATION = 0.1  # From here up, a gamma variable is below 1e-150 once in 1e15 draws.
 
 Scaling = tuple[Node, Node, Node]  # The variables of the effect before and after, and their ratio.
 
@@ -61,7 +59,7 @@ def _centred(problem: Problem, site: Site) -> tuple[Problem, Scaling] | str:
         return "no latent scale multiplies it"
     if any(x.dtype.kind != "f" for x in scale.variables):
         return "centred effects would pin the discrete site that scales them"
-    if any(_may_vanish(scale, parent) for parent in sites):
+    if any(may_vanish(scale, parent) for parent in sites):
         return "its scale may underflow, and the standard effects would then be lost"
     rest = substituted(others, swaps)
     if touching(rest, site):
@@ -81,26 +79,12 @@ def _centred(problem: Problem, site: Site) -> tuple[Problem, Scaling] | str:
 
 def has_vanishing_scale(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
     """Whether standard effects have a scale whose posterior is a spike at zero and a slab."""
-    if not any(site.may_underflow for site in sites):
-        return False
-    for site in (site for site in sites if site.family == "Normal" and site.size > 1):
+    for site in (site for site in sites if "scale" in site.parameters and site.size > 1):
         children = [term.log for term in touching(terms, site) if term.place != site.place]
         scale, _ = _scaled_uses(children, site.variable, site.variable)
-        if scale is not None and any(_may_vanish(scale, parent) for parent in sites):
+        if scale is not None and any(may_vanish(scale, parent) for parent in sites):
             return True
     return False
-
-
-def _may_vanish(scale: Node, parent: Site) -> bool:
-    """Whether the parent's prior has real mass so near zero that the scale's square underflows."""
-    if parent.variable not in scale.variables or parent.family == "InverseGamma":
-        return False
-    shapes = [node for name, node in parent.parameters.items() if "concentration" in name]
-    if not any(node.known and np.any(fold(node) < MIN_CONCENTRATION) for node in shapes):
-        return False
-    values = {x: np.full(x.shape, x is not parent.variable, x.dtype) for x in scale.variables}
-    at_zero = graph.trace(lambda: graph.evaluate(scale, values))
-    return not at_zero.known or bool(np.any(fold(at_zero) == 0))
 
 
 def _scaled_uses(logs: list[Node], x: Node, effect: Node) -> tuple[Node | None, dict[Node, Node]]:

@@ -28,7 +28,7 @@ from gibbs_jax.rules.update import Conditional, Flag, Memory, Update
 from gibbs_jax.steps import gaussian
 from gibbs_jax.steps.gaussian import Banded, Bordered, Dense, Diagonal, Factorisation, times
 
-FLOAT32_RIDGE = 2e-5  # About 170 times the rounding error of the precision's diagonal.
+DAMPING = 170  # As a multiple of the rounding error in the precision's diagonal.
 
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
@@ -126,6 +126,9 @@ class Gaussian(Conditional):
 
     diagonal = False
     integrable = True
+    undamped = (
+        0  # How many of the first coordinates have a diagonal precision, and so lose no digits.
+    )
 
     def __init__(self, form: Quadratic, method: str, structure: str) -> None:
         self.form, self.sites, self.terms = form, form.sites, form.terms
@@ -155,17 +158,21 @@ class Gaussian(Conditional):
         return self._solved(env, lambda shape: random.normal(key, shape))[0]
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
-        """In float32 a nearly singular precision Q has no factor, so the draw is damped.
+        """A nearly singular precision Q has no factor in floating point, so the draw is damped.
 
         With D a tiny share of Q's diagonal, z ~ Normal(x, precision D) and then x given z, of
         precision Q + D, is an exact Gibbs step. It is slow only where rounding would swamp Q.
         """
-        if self.diagonal or jnp.result_type(float) != jnp.float32:
+        if self.diagonal:
             return super().__call__(key, env, memory, tune)
-        factor, x = self.factorised(env, FLOAT32_RIDGE), self.form.vector(env)
-        damping = factor.diagonal() * (FLOAT32_RIDGE / (1 + FLOAT32_RIDGE))
-        first, second = random.normal(key, (2, len(damping)))
-        pull = self.form.linear(env, x, self.from_sites) + jnp.sqrt(damping) * first
+        ridge = DAMPING * float(jnp.finfo(jnp.result_type(float)).eps)
+        factor, x = self.factorised(env, ridge), self.form.vector(env)
+        damping = factor.diagonal()[self.undamped :] * (ridge / (1 + ridge))
+        first, second = jnp.split(
+            random.normal(key, (2 * len(damping) + self.undamped,)), [len(damping)]
+        )
+        pull = self.form.linear(env, x, self.from_sites)
+        pull += jnp.pad(jnp.sqrt(damping) * first, (self.undamped, 0))
         env.update(self.form.entries(x + self.to_sites(factor.upper(factor.lower(pull) + second))))
         return memory
 
@@ -201,13 +208,14 @@ class Rotated(Gaussian):
     """Fixed matrices in a well-conditioned basis, in which two of them are both diagonal."""
 
     def __init__(self, form: Quadratic, basis: np.ndarray) -> None:
-        self.basis, self.matrices = basis, _known_curvatures(form, basis)
-        rotated = basis @ np.linalg.eigh(min(self.matrices.values(), key=np.trace))[1]
-        if len(self.matrices) <= 2:
-            matrices = _known_curvatures(form, rotated)
-            if all(map(_is_diagonal, matrices.values())):
-                self.basis, self.matrices = rotated, {s: np.diag(m) for s, m in matrices.items()}
-        self.diagonal = self.basis is rotated
+        # Along these axes a matrix that lacks a direction has a row of zeros, and does not lose the
+        # others' share of it to rounding.
+        matrices = sorted(_known_curvatures(form, basis).values(), key=np.trace)
+        self.basis = basis @ np.linalg.eigh(matrices[0 if len(matrices) <= 2 else -1])[1]
+        self.matrices = _known_curvatures(form, self.basis)
+        self.diagonal = all(map(_is_diagonal, self.matrices.values()))
+        if self.diagonal:
+            self.matrices = {scalar: np.diag(m) for scalar, m in self.matrices.items()}
         method = "Gaussian block" + ", diagonalised once" * self.diagonal
         super().__init__(form, method, f" in these {form.size} elements jointly")
 
@@ -310,6 +318,7 @@ class Clustered(Structured):
     def __init__(self, form: Quadratic, clusters: np.ndarray) -> None:
         self.clusters = clusters
         count, size = clusters.shape
+        self.undamped = count if size == 1 else 0
         structure = f"{count} independent {'elements' if size == 1 else f'groups of {size}'}"
         super().__init__(form, clusters.ravel(), "Gaussian block, sparse", structure)
 
@@ -317,9 +326,7 @@ class Clustered(Structured):
         count, size = self.clusters.shape
         rows = self.probed(env, np.tile(np.arange(size), count), size)
         if size == 1:
-            return self.with_border(
-                env, Diagonal(rows[0] * (1 + ridge) if ridge else rows[0]), ridge
-            )
+            return self.with_border(env, Diagonal(rows[0]), ridge)
         padding = (self.clusters < 0)[:, :, None] * np.eye(size, dtype=rows.dtype)
         blocks = _raised(rows.T.reshape(count, size, size) + padding, ridge)
         return self.with_border(env, Dense.of(blocks), ridge)

@@ -17,8 +17,6 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import sample
 
-from gibbs_jax.analysis.gradients import NO_GRADIENT, is_differentiable
-from gibbs_jax.engine import graph
 from gibbs_jax.problem.model import Env, Role, Site, Term, touching
 from gibbs_jax.problem.problem import Problem, dimension, names
 from gibbs_jax.rules import costs, fitted
@@ -41,10 +39,8 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
         else:
             usable.append(update)
 
-    def is_forced(update: Conditional) -> bool:
-        return any(RULE.id in planner.force.get(site.name, ()) for site in update.sites)
-
-    wanted = [*filter(is_forced, usable)] or [update for update in usable if update.slows_others]
+    forced = [update for update in usable if planner.forces(RULE, *update.sites)]
+    wanted = forced or [update for update in usable if update.slows_others]
     chosen: list[Conditional] = []
     for update in usable:
         if update not in wanted:
@@ -83,27 +79,9 @@ def integrated(problem: Problem, conditionals: Sequence[Conditional]) -> Problem
         if site not in gone
     ]
     terms = [term for term in problem.terms if term not in merged]
-    terms += filter(None, (_integral(each, sites) for each in conditionals))
+    integrals = [Term(c.integral(sites), c.sites[0].place, Role.GENERIC) for c in conditionals]
+    terms += [term for term in integrals if term.log.variables]
     return problem.rewritten(sites, terms, integrated=gone)
-
-
-def _integral(conditional: Conditional, sites: Sequence[Site]) -> Term | None:
-    logs = [term.log for term in conditional.terms]
-    own = {site.variable for site in conditional.sites}
-    used = [node for node in graph.ancestors(logs) if node.op == "variable" and node not in own]
-    if not used:
-        return None
-    inputs = [*used, *(log for site in sites if site.variable in used for log in site.logs)]
-
-    def log_marginal(*values: Array) -> Array:
-        return conditional.log_marginal(dict(zip(inputs, values, strict=True)))
-
-    op = (
-        "integral"
-        if is_differentiable(logs, [x for x in used if x.dtype.kind == "f"])
-        else NO_GRADIENT
-    )
-    return Term(graph.opaque(op, log_marginal, inputs), conditional.sites[0].place, Role.GENERIC)
 
 
 class Integrated(Rewrite):

@@ -56,6 +56,11 @@ class Planner:
     def without(self, rule: Rule) -> Planner:
         return replace(self, rules=[other for other in self.rules if other is not rule])
 
+    def preferring(self, rule: Rule, sites: Sequence[Site]) -> Planner:
+        """A planner that forces a rule on some sites, as far as the user's choices let it."""
+        free = [name for name in names(sites) if rule in self.rules and self.allows(rule, name)]
+        return replace(self, force=dict.fromkeys(free, (rule.id,)) | dict(self.force))
+
     def forward_rule(self, site: str) -> str | None:
         """The id of the rule under which a site without children is drawn from its prior."""
         rules = (rule for rule in self.rules if rule.kind == Kind.FORWARD)
@@ -74,6 +79,9 @@ class Planner:
                     "Remove it from `force`, or forbid the rule that the site gets instead."
                 )
 
+    def forces(self, rule: Rule, *sites: Site) -> bool:
+        return any(rule.id in self.force.get(site.name, ()) for site in sites)
+
     def allows(self, rule: Rule, site: str) -> bool:
         forced = self.force.get(site, ())
         if rule.id in self.forbid.get(site, ()):
@@ -86,7 +94,9 @@ class Planner:
         while rest.open:
             more, rest = self._accept(*self._cheapest(rest), rest)
             updates += more
-        planned = replace(problem, blocks=[block for update in updates for block in update.blocks])
+        blocks = [block for update in updates for block in update.blocks]
+        partners = [{name for b in update.blocks for name in b.sites} for update in updates]
+        planned = replace(problem, blocks=blocks, partners=partners)
         # The sites of an easier problem got their moves when that was planned.
         updates = self._with_moves(planned.opened({*problem.open} & {*rest.sites}), updates)
         updates.sort(key=lambda update: update.turn)
@@ -130,18 +140,15 @@ class Planner:
         return [x for x in found if isinstance(x, Offer)]
 
     def _is_wanted(self, rule: Rule, offer: Offer) -> bool:
-        if offer.cost <= 1 or any(self._is_forced(rule, site) for site in offer.sites):
+        if offer.cost <= 1 or self.forces(rule, *offer.sites):
             return True
         self._refuse(rule, offer.sites, f"valid, but expected to be slower: {offer.reason}")
         return False
 
-    def _is_forced(self, rule: Rule, site: Site) -> bool:
-        return rule.id in self.force.get(site.name, ())
-
     def _accept(self, rule: Rule, offer: Offer, problem: Problem) -> tuple[list[Update], Problem]:
         """The offer's updates, and the problem that remains."""
         if offer.easier is None:
-            left = {site for site in offer.leaves if not self._is_forced(rule, site)}
+            left = {site for site in offer.leaves if not self.forces(rule, site)}
             updates = problem.proved(offer.build, lambda: _labelled(rule, offer))
             return updates, problem.opened(set(problem.open) - (set(offer.sites) - left))
         if offer.restates:

@@ -34,8 +34,6 @@ class LocalPriors(Update):
     The current value is on a random rung, so each rung was as likely to give that ladder.
     """
 
-    turn = 1  # The noise must fit the empty model before any predictor enters.
-
     @classmethod
     def find(cls, site: Site, regression: Regression, given: Collection[str]) -> LocalPriors | None:
         x = site.variable

@@ -5,56 +5,114 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro import sample
 
-from gibbs_jax.problem.model import Site, Term
+from gibbs_jax.engine import graph
+from gibbs_jax.problem.model import Site, Term, touching
 from gibbs_jax.problem.problem import Problem
-from gibbs_jax.rules import costs
+from gibbs_jax.rules import costs, overrelaxed, slices
+from gibbs_jax.rules.collapsed import Collapsed, Nearby, Split, Splitting, WithinPrecision
 from gibbs_jax.rules.examples import design, normal, sd, zeros
+from gibbs_jax.rules.flips import Flips, dependence
+from gibbs_jax.rules.integration import Integrated, integrated
+from gibbs_jax.rules.partial_centring import LocalScales, PartlyCentred, can_follow
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.regression import Regression
 from gibbs_jax.rules.rule import POOR, Declined, Example, Offer, Offers, Rule
 from gibbs_jax.rules.selection import LocalPriors
 from gibbs_jax.rules.update import Update
-from gibbs_jax.rules.wide import Collapsed
 
+MAX_SCALES = 8
 # Their logs spread about as widely as the rungs of `LocalPriors`, whatever their parameter.
 _BROAD = frozenset({"Exponential", "HalfCauchy", "HalfNormal"})
 
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
     sites, served = problem.open, set[Site]()
-    forced = [site for site in sites if RULE.id in planner.force.get(site.name, ())]
+    forced = [site for site in sites if planner.forces(RULE, site)]
     for term in problem.terms:
         is_worth_proving = term.touches(*forced) or _is_promising(term, sites)
         if is_worth_proving and (regression := Regression.find(term, sites, problem.terms)):
-            yield (offer := _offer(regression, problem))
+            yield (offer := _offer(regression, problem, planner))
             served.update(offer.sites)
     reason = "it belongs to no normal regression that is wide, or is shrunk element by element"
     yield Declined([site for site in sites if site not in served], reason)
 
 
-def _offer(regression: Regression, problem: Problem) -> Offer | Declined:
+def _offer(regression: Regression, problem: Problem, planner: Planner) -> Offer | Declined:
     found = (LocalPriors.find(site, regression, problem.given) for site in problem.open)
-    pairs = [each for each in found if each]
-    updates: list[Update] = [*pairs]
-    sites = [site for each in pairs for site in (each.site, each.group.site)]
-    leaves = [p.site for p in pairs if p.values is None and p.site.family not in _BROAD]
+    local = [each for each in found if each]
+    sites = [site for each in local for site in (each.site, each.group.site)]
+    leaves = [p.site for p in local if p.values is None and p.site.family not in _BROAD]
     coefficients = [group.site for group in regression.groups]
-    if min(regression.rows, regression.size) <= costs.FACTORISED:
-        updates.append(joint := Collapsed(regression, problem.open, pairs))
-        sites += [*coefficients, *joint.scales]
-        # An unbounded site has no natural step length, so it gets another update as well.
-        leaves += [site for site in joint.scales if site.low is None]
-        # So does the noise beside indicators: it must fit the empty model before any enters.
-        if any(p.values is not None for p in pairs):
-            leaves += [s for s in joint.scales if s.variable in regression.precision.variables]
-    if not updates:
-        return Declined(coefficients, f"it has over {costs.FACTORISED:,} rows and coefficients")
+    if min(regression.rows, regression.size) > costs.FACTORISED:
+        reason = f"it has over {costs.FACTORISED:,} rows and coefficients"
+        return Offer(sites, local.copy, leaves=leaves) if local else Declined(coefficients, reason)
+    scales = _global_scales(regression, problem.open)
+    # An unbounded site has no natural step length, so it gets another update as well.
+    leaves += [site for site in scales if site.low is None]
+    # So does the noise beside indicators: it must fit the empty model before any enters.
+    if any(each.values is not None for each in local):
+        leaves += [site for site in scales if site.variable in regression.precision.variables]
+
+    def build() -> list[Update]:
+        flips = filter(None, (_flips(regression, each, problem) for each in local))
+        updates = [*local, *flips, _jointly(regression, scales, local, problem, planner)]
+        for update in updates:
+            update.turn = 1  # So the noise's own update comes first.
+        return updates
+
     is_wide = coefficients[0].size > max(regression.rows, costs.SMALL_SITE)
     reason = "the rows outnumber the coefficients, which have no priors of their own"
-    return Offer(sites, updates.copy, 0 if pairs or is_wide else POOR, reason, leaves=leaves)
+    cost = 0 if local or is_wide else POOR
+    return Offer([*sites, *coefficients, *scales], build, cost, reason, leaves=leaves)
+
+
+def _global_scales(regression: Regression, sites: Sequence[Site]) -> list[Site]:
+    """The scalars that are better moved with the coefficients integrated out."""
+    # With rows to spare, the noise mixes well given the coefficients and at less cost.
+    used = regression.precision.variables if regression.size > regression.rows else frozenset()
+    used = used.union(*(g.scale.variables | g.shape.variables for g in regression.groups))
+    used -= regression.data_variables.union(*(g.mean.variables for g in regression.groups))
+    scalars = [s for s in sites if s.variable in used and s.kind == "real" and s.size == 1]
+    return [s for s in scalars if not any(bound.variables for bound in s.bounds)][:MAX_SCALES]
+
+
+def _jointly(
+    regression: Regression,
+    scales: Sequence[Site],
+    local: Sequence[LocalPriors],
+    problem: Problem,
+    planner: Planner,
+) -> Update:
+    """Moves of the global scales with the coefficients integrated out, and then their draw."""
+    vector = np.zeros(regression.size, jnp.result_type(float))
+    conditional = Collapsed(regression, Split(*(graph.variable(vector, x) for x in Split._fields)))
+    near, moving = Nearby(scales), [site.variable for site in scales]
+    easier = integrated(problem.rewritten(scales, regression.others + near.terms), [conditional])
+    planner = planner.preferring(overrelaxed.RULE if local else slices.RULE, scales)
+    # In the wide form, local scales that moved too would cost a pass over the design each try.
+    following = [p for p in local if not conditional.wide and can_follow(p.site, p.group, moving)]
+    if following:
+        own = LocalScales(following[0].site, following[0].group, regression, near)
+        updates: list[Update] = [PartlyCentred(own, planner.plan(own.restated(easier)))]
+    else:
+        updates = planner.plan(easier)
+    return Splitting(conditional, near, [Integrated([conditional], updates)])
+
+
+def _flips(regression: Regression, local: LocalPriors, problem: Problem) -> Update | None:
+    if local.values is None or (found := dependence(regression, local.group)) is None:
+        return None
+    conditional = Collapsed(regression)
+    easier = integrated(problem.rewritten([local.site], regression.others), [conditional])
+    flips = Flips(local.site, local.values, found, touching(easier.terms, local.site))
+    update = WithinPrecision(conditional, [Integrated([conditional], [flips])])
+    update.blocks = flips.blocks
+    return update
 
 
 def _is_promising(term: Term, sites: Sequence[Site]) -> bool:

@@ -17,7 +17,7 @@ from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.problem.coordinates import Coordinates, constrain, unconstrain
 from gibbs_jax.problem.effects import is_effect, only_scales
 from gibbs_jax.problem.messages import Messages
-from gibbs_jax.problem.model import Env, Site, Term, log_density, touching
+from gibbs_jax.problem.model import Env, Site, Term, conditioned, log_density, touching
 from gibbs_jax.problem.plan import Block
 from gibbs_jax.problem.problem import Problem, connected, dimension, sources
 from gibbs_jax.problem.schedule import Schedule
@@ -131,10 +131,11 @@ class Slice(Sliced):
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         coefficients = self.messages.coefficients(env)
+        fixed = conditioned(self.messages.foreign, [self.site], env)
 
         def density(free: Array, colour: Array | int) -> Array:
             entries, total = constrain(self.site, free, env)
-            moved = env | entries
+            moved = fixed | entries
             for statistic, coefficient in coefficients.items():
                 total += jnp.where(coefficient == 0, 0, coefficient * evaluate(statistic, moved))
             return total + self.schedule.by_element(moved, colour)

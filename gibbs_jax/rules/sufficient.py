@@ -24,7 +24,7 @@ from gibbs_jax.analysis.reach import is_single, reaches
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.problem.model import Site, Term, touching
+from gibbs_jax.problem.model import Site, Term
 from gibbs_jax.problem.problem import Problem, names, sources
 from gibbs_jax.problem.quadratic import Quadratic
 from gibbs_jax.rules import costs, examples
@@ -36,7 +36,8 @@ from gibbs_jax.steps.gaussian import product, times
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
     terms, reduced = compress(problem.open, problem.terms)
-    sites = [site for site in problem.open if touching(reduced, site)]
+    used = {x for term in reduced if term.residual for x in term.residual.variables}
+    sites = [site for site in problem.open if site.variable in used]
     reason = "it enters no normal likelihood with a fixed design and rows to spare"
     yield Declined([site for site in problem.open if site not in sites], reason)
     if reduced:

@@ -9,6 +9,9 @@ import jax
 from jax import Array
 
 from gibbs_jax import random
+from gibbs_jax.analysis.gradients import NO_GRADIENT, is_differentiable
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.graph import Node
 from gibbs_jax.problem.model import Env, Site, Term
 from gibbs_jax.problem.plan import Block
 
@@ -69,6 +72,18 @@ class Conditional(Update):
     def log_marginal(self, env: Env) -> Array:
         """The sum of `terms` with the sites integrated out, up to a constant."""
         raise NotImplementedError
+
+    def integral(self, others: Sequence[Site]) -> Node:
+        """`log_marginal` as one operation on the other variables, and on those sites' logs."""
+        logs, own = [term.log for term in self.terms], {site.variable for site in self.sites}
+        used = [node for node in graph.ancestors(logs) if node.op == "variable" and node not in own]
+        inputs = [*used, *(log for site in others if site.variable in used for log in site.logs)]
+
+        def log_marginal(*values: Array) -> Array:
+            return self.log_marginal(dict(zip(inputs, values, strict=True)))
+
+        smooth = is_differentiable(logs, [x for x in used if x.dtype.kind == "f"])
+        return graph.opaque("integral" if smooth else NO_GRADIENT, log_marginal, inputs)
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         env.update(self.draw(key, env))

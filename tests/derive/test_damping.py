@@ -1,4 +1,6 @@
-"""The damped Gaussian draw of float32 keeps the posterior, and survives a singular design."""
+"""The damped Gaussian draw keeps the posterior, and survives a singular design."""
+
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -39,13 +41,14 @@ def test_heavy_damping_leaves_the_posterior_as_it_is(model, structure, monkeypat
     covariance = np.linalg.inv(-curvature)
     mean = covariance @ slope
 
-    monkeypatch.setattr(gaussian, "FLOAT32_RIDGE", 0.3)
+    monkeypatch.setattr(gaussian, "DAMPING", 0.3 / np.finfo(np.float32).eps)
     with jax.enable_x64(False):
         sampler = gj.derive(model, {"y": Y}, textbook=True)
         assert sampler.plan.methods("x") == [f"Gaussian block, {structure}"]
         draws, _ = gj.run(0, sampler.sweep, sampler.init, 5000, num_warmup=100, keep=sampler.values)
     v = np.concatenate([np.asarray(draws["mu"])[..., None], draws["x"]], axis=-1)
-    assert np.corrcoef(v[0, 1:, 1], v[0, :-1, 1])[0, 1] > 0.2
+    slow = 0 if structure == "sparse" else 1  # Independent elements need no damping.
+    assert np.corrcoef(v[0, 1:, slow], v[0, :-1, slow])[0, 1] > 0.2
     assert_moments(v, mean, np.sqrt(np.diag(covariance)))
     assert_mean((v - mean)[..., 1:] * (v - mean)[..., :-1], np.diag(covariance, 1))
 
@@ -67,3 +70,31 @@ def test_crossed_effects_with_little_noise_give_no_nan_in_float32():
     y = Y[i] + Y[10 + j]
     with jax.enable_x64(False):
         assert np.abs(jax.jit(fitted)(jnp.asarray(y), 1e-4) - y).max() < 5e-4
+
+
+@pytest.mark.parametrize("structure", ["two scales", "three scales", "group effects"])
+def test_collinear_columns_with_tiny_noise_in_float64(structure):
+    """The precision spans 17 powers of ten. The data fix the contrast, and the prior the rest."""
+    rng, side = np.random.default_rng(0), np.arange(600) % 2
+    X, y = np.c_[np.ones(600), side, 1 - side], 1e-5 * (5 + side + rng.normal(size=600))
+    group = np.arange(600) // 2 % 30
+
+    def model():
+        sd = 100 * sample("t", dist.Uniform(1, 1.001)) if structure == "three scales" else 100
+        mean = X @ sample("b", dist.Normal(0, sd).expand([3]))
+        if structure == "three scales":
+            mean += sample("c", dist.Normal(0, 100))
+        if structure == "group effects":
+            mean += sample("a", dist.Normal(0, 1).expand([30]))[group]
+        sample("y", dist.Normal(mean, sample("sd", dist.HalfNormal(1))), obs=y)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        b = gj.sample(0, model, num_samples=2000, progress=False).draws["b"]
+    contrast = y[1::2].mean() - y[::2].mean()
+    assert_mean(b @ [0, 1, -1], contrast)
+    assert 0.9 < np.std(b @ [0, 1, -1]) / (1e-5 * (4 / 600) ** 0.5) < 1.1  # The noise is estimated.
+    if structure != "group effects":
+        assert not caught
+    if not caught:
+        assert_moments(b @ [1, -1, -1] / 3**0.5, 0, 100)

@@ -6,18 +6,18 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from derive.oracle import planner
-from monte_carlo import assert_mean
-from numpyro import sample
+from monte_carlo import assert_mean, assert_moments
+from numpyro import deterministic, sample
 
 import gibbs_jax as gj
 from gibbs_jax.derive.sweep import PlannedSweep
 from gibbs_jax.reading.reader import read_model
 
 
-def draws_of(model, method, num_samples=4000):
-    """Draws from the default plan, which must use `method`."""
+def draws_of(model, rule, num_samples=4000):
+    """Draws from the default plan, which must use the rule with this id."""
     sampler = gj.derive(model, {})
-    assert any(method in block.method for block in sampler.plan), sampler.plan
+    assert any(rule in (block.rule, *block.via) for block in sampler.plan), sampler.plan
     key = jax.random.key(0)
     return gj.sample(key, sampler, num_samples=num_samples, num_chains=2, progress=False).draws
 
@@ -32,7 +32,7 @@ def test_each_cauchy_element_has_an_auxiliary_of_its_own():
         b = sample("b", dist.Cauchy(0, 1).expand([2]))
         sample("y", dist.Normal(b, 3), obs=np.zeros(2))
 
-    size = np.abs(draws_of(model, "Student-t scale mixture")["b"])
+    size = np.abs(draws_of(model, "augmentation")["b"])
     grid = np.linspace(0.0005, 20, 20_000)
     mean = expectation(grid, -np.log1p(grid**2) - grid**2 / 18)
     assert_mean(size, mean)
@@ -78,7 +78,7 @@ def test_integrating_out_does_not_admit_a_negative_rate():
         frailty = sample("frailty", dist.Gamma(shape, shape).expand([4]))
         sample("y", dist.Poisson(frailty * (1 + slope * x)), obs=y)
 
-    assert draws_of(model, "fitted proposal", 500)["slope"].min() >= -1
+    assert draws_of(model, "fitted-proposal", 500)["slope"].min() >= -1
 
 
 @pytest.mark.parametrize("latent", [True, False])
@@ -110,20 +110,37 @@ def test_an_indicator_that_scales_a_standard_effect_still_mixes():
     assert_mean(z, slab / (slab + np.exp(-1)))
 
 
-def test_a_scale_that_underflows_does_not_lose_its_standard_effects():
+@pytest.mark.parametrize("spelling", ["not centred", "centred", "centred, on the log scale"])
+def test_a_scale_that_underflows_does_not_lose_its_standard_effects(spelling):
     y = np.array([3.0, -2.5, 0.1, 4, -3, 2])
 
     def model():
-        sd = sample("sd", dist.Gamma(0.001, 0.001))
-        e = sample("e", dist.Normal(0, 1).expand([6]))
-        sample("y", dist.Normal(sd * e, 1.5), obs=y)
+        if "log" in spelling:
+            sd = deterministic("sd", jnp.exp(sample("log", dist.Normal(0, 300))))
+        else:
+            sd = sample("sd", dist.Gamma(0.001, 0.001))
+        if spelling == "not centred":
+            u = deterministic("u", 1 + sd * sample("e", dist.Normal(0, 1).expand([6])))
+        else:
+            u = sample("u", dist.Normal(1, sd).expand([6]))
+        sample("y", dist.Normal(u, 1.5), obs=y)
 
     log_sd = np.linspace(-20_000, 8, 2_000_000)
     variance = 1.5**2 + np.exp(2 * log_sd)
-    log = 0.001 * (log_sd - np.exp(log_sd)) - 3 * np.log(variance) - y @ y / (2 * variance)
-    draws = draws_of(model, "slice", 20_000)
-    assert_mean(draws["sd"] < 1e-200, expectation(log_sd < np.log(1e-200), log))
+    prior = -((log_sd / 300) ** 2) / 2 if "log" in spelling else 0.001 * (log_sd - np.exp(log_sd))
+    log = prior - 3 * np.log(variance) - np.sum((y - 1) ** 2) / (2 * variance)
+    draws = draws_of(model, "slice", 40_000)
+    assert_mean(draws["sd"] < 1e-100, expectation(log_sd < np.log(1e-100), log))
     assert_mean(draws["sd"], expectation(np.exp(log_sd), log))
+    assert_mean(draws["u"][..., 3], 1 + 3 * expectation(np.exp(2 * log_sd) / variance, log))
+
+
+def test_an_empty_component_between_bounds_keeps_its_prior():
+    def model():
+        level = sample("level", dist.Uniform(0, 10).expand([2]))
+        sample("y", dist.Poisson(level[np.zeros(3, int)]), obs=np.array([1, 2, 3]))
+
+    assert_moments(draws_of(model, "conjugate-gamma")["level"][..., 1], 5, 10 / 12**0.5)
 
 
 def test_a_variance_that_overflows_keeps_its_log():

@@ -1,4 +1,4 @@
-"""Each planner rule is chosen where it should be, and leaves the joint distribution unchanged."""
+"""Each rule is chosen where it should be, and leaves the joint distribution unchanged."""
 
 import jax
 import jax.numpy as jnp
@@ -20,16 +20,36 @@ def test_plan_holds_for_concrete_and_traced_data(name):
     jax.eval_shape(lambda y: plans.append(sampler.with_data({"y": y}).plan), data["y"])
     for plan in (sampler.plan, *plans):
         for site, method in methods.items():
-            assert method in plan.methods(site), plan
+            assert method in plan.rules(site), plan
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RULES)
-def test_joint_distribution(name):
-    model, data, methods = RULES[name]
+@pytest.mark.parametrize("rule", gj.rules.DEFAULT, ids=lambda rule: rule.id)
+def test_examples_keep_the_joint_distribution(rule):
+    plans = [gj.derive(m, data, force={site: rule.id}).plan for m, data, site in rule.examples]
     # Every replicate fits a proposal of its own, which costs as much as hundreds of sweeps.
-    fewer = {"num_replicates": 400} if "fitted proposal" in methods.values() else {}
-    report = gj.check_joint(0, model, data, **SETTINGS | fewer)
+    fits = any(block.rule == "fitted-proposal" for plan in plans for block in plan)
+    report = gj.check_rule(0, rule, **SETTINGS | ({"num_replicates": 400} if fits else {}))
+    assert report.passed, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "force"),
+    [
+        ("correlated_effects", {}),
+        ("mixture", {}),
+        ("mixture", {"z": "integrate-out", "mu": "hamiltonian", "s": "slice"}),
+        ("markov_chain", {"z": "integrate-out", "move": "coordinate-slice"}),
+        ("rates_integrated_out", {"alpha": "slice"}),
+        ("varying_slopes_not_centred", {"a": "integrate-out", "s": "slice", "t": "slice"}),
+        ("lasso", {}),
+    ],
+    ids=str,
+)
+def test_rules_compose(name, force):
+    model, data, _ = RULES[name]
+    report = gj.check_joint(0, model, data, gj.derive(model, data, force=force), **SETTINGS)
     assert report.passed, report
 
 

@@ -12,8 +12,8 @@ from numpyro import deterministic, factor, sample
 from scipy.special import betaln, softmax
 
 import gibbs_jax as gj
-from gibbs_jax.rules import costs, selection, wide
-from gibbs_jax.steps import cell, collapsed
+from gibbs_jax.rules import costs, overrelaxed, selection
+from gibbs_jax.steps import collapsed
 
 pytestmark = pytest.mark.x64
 
@@ -84,17 +84,17 @@ def collapsing(model, data, **options):
 @pytest.mark.parametrize("spelling", ["centred", "non-centred", "regularised"])
 def test_plan_of_a_wide_horseshoe(spelling):
     plan = gj.derive(horseshoe(spelling), design(6, 20)).plan
-    assert [(block.method, block.sites) for block in plan] == [
-        ("collapsed local scales", ("lam", "beta")),
-        ("collapsed regression, 6 by 6", ("beta", "intercept", "tau", "sig2")),
+    assert [(block.rule, block.sites) for block in plan] == [
+        ("collapsed-regression", ("lam", "beta")),
+        ("overrelaxed-slice", ("tau", "sig2")),
+        ("collapsed-regression", ("beta", "intercept")),
     ]
 
 
 def test_plan_of_a_tall_horseshoe():
-    assert collapsing(horseshoe(), design(40, 4)) == {
-        "local scales": ("lam", "beta"),
-        "regression, 5 by 5": ("beta", "intercept", "tau", "lam"),
-    }
+    plan = gj.derive(horseshoe(), design(40, 4)).plan
+    assert plan.rules("tau") == ["collapsed-regression", "overrelaxed-slice"]
+    assert plan.rules("sig2") == ["conjugate-gamma"]
 
 
 def test_a_ridge_is_collapsed_only_when_wide():
@@ -105,8 +105,8 @@ def test_a_ridge_is_collapsed_only_when_wide():
 @pytest.mark.parametrize("spelling", ["product", "columns", "where", "index"])
 def test_plan_of_spike_and_slab(spelling):
     plan = gj.derive(spike_and_slab(spelling), design(12, 4)).plan
-    assert plan.methods("gamma") == ["collapsed indicators"]
-    assert plan.methods("rate") == ["conjugate beta"]
+    assert plan.rules("gamma")[-1:] == ["collapsed-regression"]
+    assert plan.rules("rate")[-1:] == ["conjugate-beta"]
 
 
 @pytest.mark.parametrize("spelling", ["truncated", "penalised", "curved"])
@@ -126,14 +126,21 @@ def test_textbook_and_hand_written_steps_are_respected():
     model, data = horseshoe(), design(6, 20)
     assert not collapsing(model, data, textbook=True)
     assert not collapsing(model, data, steps={"beta": lambda key, state: state})
-    found = collapsing(model, data, steps={"tau": lambda key, state: state})
-    assert found["regression, 6 by 6"] == ("beta", "intercept", "sig2")
+    plan = gj.derive(model, data, steps={"tau": lambda key, state: state}).plan
+    assert plan.rules("tau") == ["hand-written"] and "collapsed-regression" in plan.rules("sig2")
 
 
 def test_indicators_start_at_their_spikes_unless_a_start_is_given():
     model, data, key = spike_and_slab("where"), design(6, 20), jax.random.key(0)
     assert not gj.derive(model, data).init(key)["gamma"].any()
     assert gj.derive(model, data, init={"gamma": np.ones(20, int)}).init(key)["gamma"].all()
+
+
+@pytest.mark.parametrize("kernel", ["slice", "hamiltonian"])
+def test_any_kernel_moves_the_scales_of_a_collapsed_regression(kernel):
+    model, data = horseshoe("non-centred"), design(3, 4)
+    sampler = gj.derive(model, data, force={"tau": ["collapsed-regression", kernel]})
+    assert sampler.plan.rules("tau") == ["collapsed-regression", kernel]
 
 
 def joint_test(model, data):
@@ -143,7 +150,7 @@ def joint_test(model, data):
 @pytest.fixture
 def split_often(monkeypatch):
     """Splits every coefficient whose load is above 1, which otherwise takes a vague prior."""
-    monkeypatch.setattr(wide, "USUAL_LOAD", 0.0)
+    monkeypatch.setattr("gibbs_jax.rules.collapsed.USUAL_LOAD", 0.0)
 
 
 @pytest.mark.usefixtures("split_often")
@@ -167,6 +174,7 @@ def test_joint_distribution_shows_a_missing_determinant(monkeypatch):
 
 
 def test_joint_distribution_shows_a_misread_slab(monkeypatch):
+    monkeypatch.setattr("gibbs_jax.rules.flips.COLLINEAR", 2)  # Flips would undo the harm.
     right = selection.choose_priors
     monkeypatch.setattr(
         selection, "choose_priors", lambda *args: right(*args[:-2], 2 * args[-2], args[-1])
@@ -207,6 +215,30 @@ def test_a_vague_slab_matches_enumeration():
     assert_mean(draws["gamma"].sum(axis=-1) ** 2, np.sum(weights * size**2))
     assert_mixture(draws["effect"], weights, means[..., :-1], variances[..., :-1])
     assert_mixture(np.log(draws["sig2"]), weights.sum(axis=0), np.log(SIG2))
+
+
+@pytest.mark.parametrize("kind", ["three that cancel", "two that swap", "far from zero"])
+def test_collinear_predictors_match_enumeration(kind):
+    rng = np.random.default_rng(0)
+    X, models = rng.normal(size=(300, 4)), np.array(list(itertools.product([0, 1], repeat=4)))
+    if kind == "three that cancel":
+        X[:, 2] = X[:, 0] + X[:, 1] + 0.03 * X[:, 2]
+        signal = 11 * (X[:, 2] - X[:, 0] - X[:, 1])
+    elif kind == "two that swap":
+        X[:, 1] = X[:, 0] + 0.01 * X[:, 1]
+        signal = 2.5 * (X[:, 0] + X[:, 1])
+    else:
+        X[:, 0] = 1 + 0.05 * X[:, 0]
+        signal = 4 * (X[:, 0] - 1) + 1
+    data = {"X": X, "y": signal + rng.normal(size=300)}
+    evidence, means, variances = exact_regression(**data, variances=(30.0 * models) ** 2, sig2=SIG2)
+    size = models.sum(axis=1, keepdims=True)
+    weights = softmax(evidence + betaln(2 + size, 3 + 4 - size) + SIG2_PRIOR)
+    model = spike_and_slab("product", slab=30.0)
+    draws = gj.sample(0, model, data, num_samples=20_000, num_chains=1, progress=False).draws
+    assert_mean(draws["gamma"].sum(axis=-1) ** 2, np.sum(weights * size**2))
+    assert_mixture(draws["effect"][..., :1], weights, means[..., :1], variances[..., :1])
+    assert gj.diagnostics.ess_bulk(draws["effect"][..., 0]) > 500
 
 
 @pytest.mark.usefixtures("split_often")
@@ -271,12 +303,11 @@ def test_overrelaxed_slices_keep_a_skewed_law_and_overshoot():
 
     def move(uniforms, x, low):
         def density(x):
-            return jnp.sum(shapes * x - jnp.exp(x)), x
+            return jnp.sum(shapes * x - jnp.exp(x))
 
-        return cell.slice_in_cell(uniforms, density, x, low, low + 4, 0.85)
+        return overrelaxed.slice_in_cell(uniforms, density, x, low, low + 4)
 
-    uniforms = rng.random((len(before), cell.UNIFORMS, 2))
-    after, _, by_product = jax.jit(jax.vmap(move))(uniforms, before, low)
-    np.testing.assert_array_equal(after, by_product)
+    uniforms = rng.random((len(before), overrelaxed.UNIFORMS, 2))
+    after = jax.jit(jax.vmap(move))(uniforms, before, low)
     assert_moments(np.exp(after)[None], shapes, np.sqrt(shapes))
     assert np.corrcoef(before[:, 1], after[:, 1])[0, 1] < -0.4

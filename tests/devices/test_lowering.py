@@ -40,9 +40,9 @@ def hamiltonian(y):
 MODELS = RULES | {
     model.__name__: (model, {"y": X[:20, 0]}, methods)
     for model, methods in [
-        (horseshoe, {"lam": "collapsed local scales", "beta": "collapsed regression, 20 by 20"}),
-        (spike_and_slab, {"included": "collapsed indicators"}),
-        (hamiltonian, {"x": "Hamiltonian", "ahead": "forward draw"}),
+        (horseshoe, {"lam": "collapsed-regression", "tau": "overrelaxed-slice"}),
+        (spike_and_slab, {"included": "collapsed-regression"}),
+        (hamiltonian, {"x": "hamiltonian", "ahead": "forward"}),
     ]
 }
 
@@ -94,7 +94,7 @@ def test_plans(monkeypatch, as_accelerator, name):
     with precision(np.float32):
         sampler = gj.derive(model, data)
         for site, method in methods.items():
-            assert method in sampler.plan.methods(site), sampler.plan
+            assert method in sampler.plan.rules(site), sampler.plan
         assert not faults_in_sample(monkeypatch, sampler)
         assert not faults_in_run(sampler)
 
