@@ -55,7 +55,8 @@ def through_batch(name, seed, model, data):
     over["copy"] = np.arange(2)
     batch = gj.sample_batch(seed, run, shared, over=over, draws=True, progress=False)
     assert not batch.failed.any()
-    return [{site: value[m] for site, value in batch.draws.items()} for m in range(2)]
+    judged = np.flatnonzero(batch.converged | (FAULTS[name][1] != "warned"))
+    return [{site: value[m] for site, value in batch.draws.items()} for m in judged]
 
 
 def _any_value(site):
@@ -96,7 +97,8 @@ def test_fault_holds(interface, name, seed):
             if also == "refused":
                 return
             raise
-    if also != "warned" or not any(issubclass(w.category, gj.ConvergenceWarning) for w in caught):
+    warned = any(issubclass(w.category, gj.ConvergenceWarning) for w in caught)
+    if not (also == "warned" and warned) or interface == "batch":  # It judges each member alone.
         for draws in runs:
             mean = np.mean(statistic(draws), (0, 1), float)
             assert np.all(np.abs(mean - right) <= within), (
