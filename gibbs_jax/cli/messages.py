@@ -33,8 +33,9 @@ def tell(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def warn(warning: Warning | str, *_: Any, **__: Any) -> None:
-    tell(f"Warning: {spelled(warning, FLAGS)}")
+def warn(*arguments: Any, **_: Any) -> None:
+    """In place of `warnings.showwarning`."""
+    tell(f"Warning: {spelled(arguments[0], FLAGS)}")
 
 
 def explained(error: BaseException, model: str | None = None) -> str:

@@ -55,14 +55,15 @@ class _Operators(DefaultOperatorResolver):
 
 def _limited(operator: Operator) -> Operator:
     def to_terms(left: OrderedSet[Term], right: OrderedSet[Term]) -> Any:
-        size = len(left) * len(right)
+        if not (size := len(left) * len(right)):
+            raise ValueError(f"On one side of {operator.symbol} no term is left.")
         if operator.symbol == "**" and (power := "".join(map(str, right))).isdecimal():
             size = max(len(left), 2) ** min(int(power), 64)
         if size > MAX_PRODUCTS:
             raise ValueError(f"Its interactions take over {MAX_PRODUCTS:,} products of terms.")
         return operator.to_terms(left, right)
 
-    if operator.symbol not in ("*", ":", "**"):
+    if operator.symbol not in ("*", "/", ":", "**"):
         return operator
     return Operator(
         operator.symbol,
