@@ -21,18 +21,18 @@ if TYPE_CHECKING:
     from gibbs_jax.checks import check_rule as check_rule
     from gibbs_jax.checks import cross_check as cross_check
     from gibbs_jax.derive.sampler import derive as derive
-    from gibbs_jax.driver import sample as sample
-    from gibbs_jax.driver import use_compilation_cache as use_compilation_cache
-    from gibbs_jax.driver.rounding import PrecisionError as PrecisionError
+    from gibbs_jax.driver.compiler import use_compilation_cache as use_compilation_cache
     from gibbs_jax.engine import Doubt as Doubt
     from gibbs_jax.engine import Sampler as Sampler
     from gibbs_jax.engine import compose as compose
     from gibbs_jax.engine import run as run
-    from gibbs_jax.fit import ConvergenceWarning as ConvergenceWarning
+    from gibbs_jax.errors import ConvergenceWarning as ConvergenceWarning
+    from gibbs_jax.errors import PrecisionError as PrecisionError
     from gibbs_jax.fit import Fit as Fit
+    from gibbs_jax.fit import load as load
     from gibbs_jax.interop.kernel import Kernel as Kernel
     from gibbs_jax.labels import Labels as Labels
-    from gibbs_jax.storage import load as load
+    from gibbs_jax.sampling import sample as sample
 else:
     del derive
 
@@ -41,12 +41,12 @@ __version__ = "0.1.0"
 # Names load on first use, so that `gibbs-jax --help` does not wait for JAX.
 _HOME = {
     "Batch": "batch",
-    "ConvergenceWarning": "fit",
+    "ConvergenceWarning": "errors",
     "Doubt": "engine",
     "Fit": "fit",
     "Kernel": "interop.kernel",
     "Labels": "labels",
-    "PrecisionError": "driver.rounding",
+    "PrecisionError": "errors",
     "Sampler": "engine",
     "calibrate": "checks",
     "check_conditional": "checks",
@@ -55,12 +55,12 @@ _HOME = {
     "compose": "engine",
     "cross_check": "checks",
     "derive": "derive.sampler",
-    "load": "storage",
+    "load": "fit",
     "pad": "batch",
     "run": "engine",
-    "sample": "driver",
+    "sample": "sampling",
     "sample_batch": "batch",
-    "use_compilation_cache": "driver",
+    "use_compilation_cache": "driver.compiler",
 }
 _PACKAGES = ("checks", "diagnostics", "models", "random", "rules", "steps")
 

@@ -31,6 +31,36 @@ class ModelWarning(UserWarning):
     """The model is sampled as NumPyro reads it, which is seldom what its author means."""
 
 
+class PrecisionError(ValueError):
+    """float32 cannot give this posterior."""
+
+
+class FileError(ValueError):
+    """The file is damaged, is no saved fit, or comes from a newer release."""
+
+
+class MismatchError(ValueError):
+    """The model, data or options are not those that made the saved draws."""
+
+
+class UnknownSiteError(ValueError):
+    """An option names a site that a sampler does not have."""
+
+    def __init__(self, site: str, known: list[str], option: str = "keep") -> None:
+        template = (
+            "{" + option + "} names {!r}, which is no latent or deterministic site of this sampler."
+        )
+        super().__init__(Message(template + " Choose among: {}.", site, ", ".join(known)))
+        self.site, self.known = site, known
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return ValueError, self.args
+
+
+class ConvergenceWarning(UserWarning):
+    """The draws may not represent the posterior."""
+
+
 class Message(str):
     """The text of an error or a warning, which knows the options that it names.
 

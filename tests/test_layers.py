@@ -6,8 +6,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "gibbs_jax"
-# `Fit`'s methods and `load` are the user's way in, and import what they need when they are called.
-FRONTS = {"fit.py", "storage/__init__.py"}
 
 
 def depths():
@@ -17,7 +15,7 @@ def depths():
 
 
 def imports():
-    """Each file, its layer, the path of a name that it imports, and whether that is lazy."""
+    """Each file, its layer, and the path of a name that it imports."""
     for path in sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}):
         file, tree = path.relative_to(PACKAGE), ast.parse(path.read_text())
         for node in ast.walk(tree):
@@ -27,12 +25,7 @@ def imports():
                 for alias in node.names:
                     top, *names = (start + alias.name).split(".")
                     if top == "gibbs_jax" and names not in ([], ["__version__"]):
-                        yield (
-                            file.as_posix(),
-                            Path(file.parts[0]).stem,
-                            names,
-                            node not in tree.body,
-                        )
+                        yield (file.as_posix(), Path(file.parts[0]).stem, names)
 
 
 def test_every_part_of_the_package_has_a_layer():
@@ -41,18 +34,14 @@ def test_every_part_of_the_package_has_a_layer():
 
 def test_imports_point_down():
     depth = depths()
-    upward = [
-        (file, names)
-        for file, layer, names, is_lazy in imports()
-        if depth[names[0]] < depth[layer] and not (is_lazy and file in FRONTS)
-    ]
+    upward = [(file, names) for file, layer, names in imports() if depth[names[0]] < depth[layer]]
     assert upward == []
 
 
 def test_private_names_stay_in_their_file_and_private_files_in_their_layer():
     private = [
         (file, names)
-        for file, layer, names, _ in imports()
+        for file, layer, names in imports()
         if any(name.startswith("_") for name in (names[2:] if names[0] == layer else names))
     ]
     assert private == []

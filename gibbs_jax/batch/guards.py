@@ -9,13 +9,12 @@ import numpy as np
 
 from gibbs_jax.batch.members import Members
 from gibbs_jax.derive.sampler import DerivedSampler
-from gibbs_jax.driver import sample
 from gibbs_jax.driver.failure import NaNError
-from gibbs_jax.driver.rounding import PrecisionError
-from gibbs_jax.errors import ModelError
+from gibbs_jax.errors import ModelError, PrecisionError
 from gibbs_jax.partials import bound_arguments
 from gibbs_jax.problem.model import Model
 from gibbs_jax.reading.reader import read_model
+from gibbs_jax.sampling import sample
 
 _MAX_ROUNDING = 1e-3  # of the range of a member's column
 

@@ -99,7 +99,7 @@ class Job:
                 ):
                     yield self.done + new * runner.position.iteration // lengths.sweeps
                 last = runner.stacked(lambda group: {**group.state, "_member": []})
-                self._moving, pace = moving_sites(chain, runner.moves), runner.pace
+                self._moving, pace = moving_sites(chain), runner.pace
             self._record(part, draws, last)
             self.done = part.stop
 

@@ -19,16 +19,14 @@ from gibbs_jax.batch.preparing import for_each_member
 from gibbs_jax.batch.programs import Template
 from gibbs_jax.batch.result import Batch
 from gibbs_jax.derive.sampler import DerivedSampler, derive
+from gibbs_jax.driver.advancing import progress_bar
 from gibbs_jax.driver.processes import in_step
-from gibbs_jax.driver.programs import names_in
-from gibbs_jax.driver.progress import progress_bar
-from gibbs_jax.driver.session import precision
+from gibbs_jax.driver.programs import names_in, precision
 from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Key, Step
 from gibbs_jax.engine.tracing import check_counts, check_length, checked_key
-from gibbs_jax.errors import ModelError
-from gibbs_jax.fit import ConvergenceWarning
+from gibbs_jax.errors import ConvergenceWarning, ModelError
 from gibbs_jax.host import available_cores
 from gibbs_jax.labels import labels_of
 from gibbs_jax.partials import bound_arguments

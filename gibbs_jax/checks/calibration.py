@@ -27,11 +27,11 @@ from gibbs_jax.checks.report import (
 )
 from gibbs_jax.checks.simulation import check_size, generator, joint_draws, new_keys
 from gibbs_jax.diagnostics.elements import Sites
-from gibbs_jax.driver.session import precision
+from gibbs_jax.driver.programs import precision
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Step
 from gibbs_jax.engine.tracing import check_counts
-from gibbs_jax.fit import ConvergenceWarning
+from gibbs_jax.errors import ConvergenceWarning
 from gibbs_jax.labels import labels_of
 
 if TYPE_CHECKING:

@@ -52,14 +52,14 @@ def sample(options: Namespace) -> int:
         notes={"model": model_words(options)},
         progress=sys.stderr.isatty(),
     )
-    return deliver(fit, options, [options.save, options.checkpoint])
+    return deliver(fit, options, options.save, options.checkpoint)
 
 
 def summary(options: Namespace) -> int:
     fit = _load(options, "--cross-check" if options.cross_check else None)
     if fit.interrupted:
         tell(f"The run stopped at {fit.num_samples:,} of {fit.num_requested:,} draws a chain.")
-    return deliver(fit, options, [])
+    return deliver(fit, options)
 
 
 def extend(options: Namespace) -> int:
@@ -67,7 +67,7 @@ def extend(options: Namespace) -> int:
     more = options.draws or fit.num_requested - fit.num_samples or 1000
     target = options.save or options.fit
     fit = fit.extend(more, checkpoint=target, progress=sys.stderr.isatty())
-    return deliver(fit, options, [target])
+    return deliver(fit, options, checkpoint=target)
 
 
 def _load(options: Namespace, needs_model: str | None) -> "gj.Fit":

@@ -2,13 +2,11 @@
 
 import os
 import secrets
-import signal
 import sys
 import tempfile
-import threading
 import traceback
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +18,7 @@ from gibbs_jax.cli.options import model_file
 from gibbs_jax.diagnostics import plot_path
 from gibbs_jax.diagnostics.plots import KINDS
 from gibbs_jax.errors import spelled
+from gibbs_jax.host import finishing
 from gibbs_jax.storage.atomic import check_writable, replacing
 
 if TYPE_CHECKING:
@@ -33,8 +32,10 @@ PLOTS = (*KINDS, "path", "predictive", "cross_check")
 FITS = {"--save", "--checkpoint", "FIT"}
 
 
-def deliver(fit: "gj.Fit", options: Namespace, saves: Sequence[Path | None]) -> int:
-    """Write the fit to each of `saves`, then all that the options ask for. Gives the status."""
+def deliver(
+    fit: "gj.Fit", options: Namespace, save: Path | None = None, checkpoint: Path | None = None
+) -> int:
+    """Write the fit to its files, then all that the options ask for. Gives the status."""
     is_saved = options.command == "summary"
     is_cut_short = fit.interrupted and not is_saved
     status, failed = INTERRUPTED if is_cut_short else 0, []
@@ -51,11 +52,11 @@ def deliver(fit: "gj.Fit", options: Namespace, saves: Sequence[Path | None]) -> 
 
     is_done = False
     try:
-        with _finishing():
+        with finishing():
             # A checkpoint is written once more, as the run goes on if it could not be updated.
-            for path in dict.fromkeys(filter(None, saves)):
+            for path in dict.fromkeys(filter(None, (save, checkpoint))):
                 with attempt("Saving"):
-                    fit.save(path)
+                    _save(fit, path, checkpoint)
                     is_saved = True
                     tell(f"Wrote {path}")
         if options.csv:
@@ -78,26 +79,17 @@ def deliver(fit: "gj.Fit", options: Namespace, saves: Sequence[Path | None]) -> 
         is_done = not failed
     finally:  # After Ctrl-C too.
         if not (is_done or is_saved):
-            with _finishing():
+            with finishing():
                 _rescue(fit)
     return BAD_INPUT if failed else status
 
 
-@contextmanager
-def _finishing() -> Iterator[None]:
-    """Hold Ctrl-C back until the block has ended."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    held = []
-    signal.signal(signal.SIGINT, lambda *_: held.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if held:
-        raise KeyboardInterrupt
+def _save(fit: "gj.Fit", path: Path, checkpoint: Path | None) -> None:
+    if checkpoint is None or _identity(path) != _identity(checkpoint):
+        return fit.save(path)
+    from gibbs_jax.driver.checkpoints import Checkpoint
+
+    Checkpoint(path).update(fit)  # Another command may have the same one.
 
 
 def _summary(fit: "gj.Fit", options: Namespace) -> str:

@@ -20,7 +20,7 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.sampler import Sampler, Values
 from gibbs_jax.engine.step import Step
-from gibbs_jax.errors import Message, ModelError
+from gibbs_jax.errors import ModelError, UnknownSiteError
 from gibbs_jax.problem.model import Model
 from gibbs_jax.problem.plan import Plan
 from gibbs_jax.reading.given import arguments_for
@@ -137,6 +137,13 @@ class DerivedSampler(Sampler):
         return self._source.model
 
     @property
+    def first_reading(self) -> Model:
+        """The same, before a plan has asked to hold any childless site."""
+        planner = self._request.planner()
+        is_first = all(planner.forward_rule(site.name) for site in self.reading.sites)
+        return self.reading if is_first else self._request.readings.model()
+
+    @property
     def latent_sites(self) -> tuple[str, ...]:
         model = self._source.model
         return tuple(name for name, node in model.reported.items() if _is_site(name, node))
@@ -174,14 +181,7 @@ class DerivedSampler(Sampler):
         available = model.reported | model.completed
         for name in names or ():
             if name not in available:
-                raise ValueError(
-                    Message(
-                        "{keep} names {!r}, which is no latent or deterministic site. "
-                        "Choose among: {}.",
-                        name,
-                        ", ".join(available),
-                    )
-                )
+                raise UnknownSiteError(name, list(available))
         return self._request.programs().values(tuple(model.reported if names is None else names))
 
     def with_data(self, data: Mapping[str, Any]) -> DerivedSampler:

@@ -4,12 +4,23 @@ Rank statistics of every element would cost more than drawing them. So a rough s
 draws picks suspects, and only the worst few get R-hat and effective sample sizes.
 """
 
+import enum
+from collections.abc import Mapping
 from statistics import NormalDist
 
 import numpy as np
 
-from gibbs_jax.diagnostics.elements import BLOCK_VALUES, Draws, chosen, element_name, take
-from gibbs_jax.diagnostics.mixing import Mixing
+from gibbs_jax.diagnostics.elements import (
+    BLOCK_VALUES,
+    Draws,
+    chosen,
+    element_name,
+    over_blocks,
+    take,
+)
+from gibbs_jax.diagnostics.mixing import Mixing, Nested, nested_of_ranks
+from gibbs_jax.diagnostics.running import Running
+from gibbs_jax.diagnostics.summary import rhat_text
 from gibbs_jax.labels import Labels
 
 MIN_ESS = 100
@@ -19,16 +30,73 @@ SUSPECTS = 4
 
 # Draws of one element, over all chains, that the two screens and the verdict look at.
 ROUGH_DRAWS, FINE_DRAWS, VERDICT_DRAWS = 256, 4096, 32768
+NESTED_DRAWS = 1024  # All elements are ranked for nested R-hat.
+
+Fault = tuple[int | None, str] | None  # An element or the whole site, and what is wrong with it.
 
 
-def convergence_problems(draws: Draws, labels: Labels | None = None) -> list[str]:
-    """One line for each site that is stuck or has not mixed; empty if all is well."""
-    hidden = labels.hidden if labels else ()
-    sites = {site: v for site, v in chosen(draws, None, None).items() if site not in hidden}
-    elements = sum(values[0, 0].size for values in sites.values())
+class Motion(enum.Enum):
+    """How many of a site's elements must move. By default, some of a continuous site's."""
+
+    NONE = enum.auto()
+    SOME = enum.auto()
+    ALL = enum.auto()
+
+
+def convergence_problems(
+    draws: Draws,
+    labels: Labels | None = None,
+    *,
+    superchains: int | None = None,
+    running: Running | None = None,
+    judged: Mapping[str, Motion | None] | None = None,
+) -> list[str]:
+    """One line for each site that is stuck or has not mixed; empty if all is well.
+
+    Args:
+        draws: Arrays shaped (chain, draw, ...).
+        labels: Names for the elements. Hidden sites are not judged.
+        superchains: Judge by nested R-hat, with the chains in this many groups.
+        running: Summaries, by which sites without draws are judged.
+        judged: The only sites to judge, each with the motion that is expected, if that is known.
+    """
+    stored, hidden = chosen(draws, None, None), labels.hidden if labels else ()
+    examples = {site: sums.first[0] for site, sums in running.sums.items()} if running else {}
+    examples = {site: values[0, 0] for site, values in stored.items()} | examples
+    judged = dict.fromkeys(examples) if judged is None else judged
+    sites = {k: x for k, x in examples.items() if k in judged and k not in hidden and x.size}
+    elements, problems = sum(x.size for x in sites.values()), []
+    for site, example in sites.items():
+        motion = _expected(judged[site], example.dtype)
+        with np.errstate(all="ignore"):
+            if site in stored or not running:
+                fault = _of_draws(stored[site], motion, superchains, elements)
+            else:
+                fault = _of_sums(running, site, motion, elements)
+        if fault:
+            index, problem = fault
+            if index is not None:
+                name = element_name(site, example.shape, index, labels) if example.ndim else "it"
+                problem = f"{name} {problem}"
+            problems.append(f"Site '{site}': {problem}.")
+    return problems
+
+
+def suspects(values: np.ndarray, motion: Motion | None, elements: int) -> np.ndarray:
+    """For draws shaped (run, chain, draw, ...), the runs in which this site could be at fault."""
+    runs, chains, draws = values.shape[:3]
+    if draws < MIN_DRAWS or not values.size:
+        return np.full(runs, values.size > 0)
+    flat = values.reshape(runs, chains, draws, -1)
+    fine = np.moveaxis(flat[:, :, _rows(draws, max(32, FINE_DRAWS // chains))], 0, 2)
+    step, limit = max(1, BLOCK_VALUES // fine[:, :, 0].size), rhat_limit(chains, elements)
     with np.errstate(all="ignore"):
-        found = {site: _problem(site, values, elements, labels) for site, values in sites.items()}
-    return [f"Site '{site}': {problem}." for site, problem in found.items() if problem]
+        parts = (fine[:, :, first : first + step] for first in range(0, runs, step))
+        scores = [_suspicion(x.reshape(*x.shape[:2], -1), limit) for x in parts]
+        found = np.concatenate(scores).reshape(runs, -1) >= 1
+        if _expected(motion, values.dtype) != Motion.NONE:
+            found |= _is_level(flat[:, :, -1], flat[:, :1, 0]).all(axis=1)
+    return found.any(axis=1)
 
 
 def rhat_limit(chains: int, elements: int) -> float:
@@ -42,40 +110,138 @@ def rhat_limit(chains: int, elements: int) -> float:
     return max(MIN_RHAT_LIMIT, (1 + ratio / max(10, 200 / chains)) ** 0.5)
 
 
-def _problem(site: str, values: np.ndarray, elements: int, labels: Labels | None) -> str | None:
-    chains, draws = values.shape[:2]
-    if draws < MIN_DRAWS:
-        return f"{draws} draws a chain are too few to judge convergence"
-    limit = rhat_limit(chains, elements)
-    continuous = values.dtype.kind == "f"
-    fine = _thinned(values, max(32, FINE_DRAWS // chains))
+def _expected(motion: Motion | None, dtype: np.dtype) -> Motion:
+    return motion or (Motion.SOME if dtype.kind == "f" else Motion.NONE)
 
-    candidates = np.arange(values[0, 0].size)
+
+def _of_draws(values: np.ndarray, motion: Motion, superchains: int | None, elements: int) -> Fault:
+    chains, draws = values.shape[:2]
+    if not superchains and draws < MIN_DRAWS:
+        return _too_short(draws)
+    if motion != Motion.NONE:
+        frozen = _is_level(values[:, -1], values[0, 0]).all(axis=0).reshape(-1)
+        if frozen.any() and (motion == Motion.ALL or frozen.all()):
+            frozen &= np.ravel(np.all([_is_level(x, values[0, 0]).all(axis=0) for x in values], 0))
+        if fault := _never_moved(frozen, motion):
+            return fault
+    if superchains:
+        stride = -(-draws // max(1, NESTED_DRAWS // chains)) | 1
+        figures = over_blocks(lambda x: nested_of_ranks(x, superchains), values[:, ::stride])
+        return _remembers_start(Nested(*figures.swapaxes(0, 1)), chains, superchains, 2 * elements)
+
+    limit, candidates = rhat_limit(chains, elements), np.arange(values[0, 0].size)
     shortlist = max(SUSPECTS, 16 // (1 + chains // 64), len(candidates) // 64)
     if len(candidates) > shortlist:
         wanted = max(MIN_DRAWS, 64 // chains, min(ROUGH_DRAWS // chains, draws // 16))
-        rough = _thinned(values, wanted)
+        rough = values[:, _rows(draws, wanted)]
         score = _suspicion(rough.reshape(*rough.shape[:2], -1), limit)
         candidates = np.argsort(-score)[:shortlist]
+    fine = values[:, _rows(draws, max(32, FINE_DRAWS // chains))]
     score = _suspicion(take(fine, candidates), limit)
-    if continuous and not score.any() and np.allclose(values, values[:1, :1], 1e-14, 0):
-        return "every draw is the same, so the sampler never moved it"
-
     for worst in np.argsort(-score)[:SUSPECTS]:
         if score[worst] < 1:
             break
-        index = candidates[worst]
-        series = take(_thinned(values, max(128, VERDICT_DRAWS // chains)), index)
-        if fault := _verdict(series.astype(float), limit, continuous):
-            name = element_name(site, values.shape[2:], index, labels)
-            return f"{name if values.ndim > 2 else 'it'} {fault}"
+        series = take(values[:, _rows(draws, max(128, VERDICT_DRAWS // chains))], candidates[worst])
+        if problem := _of_series(series.astype(float), limit, values.dtype.kind == "f"):
+            return candidates[worst], problem
     return None
 
 
-def _thinned(values: np.ndarray, wanted: int) -> np.ndarray:
-    """A view of `wanted` draws a chain or more. An odd stride keeps alternating chains moving."""
-    stride = (max(1, values.shape[1] // wanted) - 1) | 1
-    return values[:, (values.shape[1] - 1) % stride :: stride]
+def _of_sums(running: Running, site: str, motion: Motion, elements: int) -> Fault:
+    found, chains, superchains = running.flat(site), running.num_chains, running.superchains
+    if not (finite := np.isfinite(running.sums[site].squares).all(axis=0)).all():
+        return int(finite.argmin()), "has draws that are not finite, or beyond 1e154"
+    if not superchains and running.num_samples < MIN_DRAWS:
+        return _too_short(running.num_samples)
+    frozen = _is_level(found["mean"] + found["sd"], found["mean"])
+    if fault := _never_moved(frozen, motion):
+        return fault
+    if superchains:
+        figures = (np.where(frozen, np.nan, found[x]) for x in ("nested_rhat", "_ratio", "ess"))
+        return _remembers_start(Nested(*figures), chains, superchains, elements)
+    limit, rhat, ess = rhat_limit(chains, elements), found["rhat"], found["ess"]
+    unmixed = ~frozen & _has_not_mixed(rhat, ess, limit)
+    index = int(np.where(unmixed, np.nan_to_num(rhat), -np.inf).argmax())
+    return (index, _not_mixed(rhat[index], {"ESS": ess[index]})) if unmixed.any() else None
+
+
+def _too_short(draws: int) -> Fault:
+    return None, f"{draws} draws a chain are too few to judge convergence"
+
+
+def _is_level(values: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """A constant that is computed may wobble by rounding."""
+    return np.isclose(values, first, 1e-15, 0)
+
+
+def _never_moved(frozen: np.ndarray, motion: Motion) -> Fault:
+    if motion != Motion.NONE and frozen.all():
+        return None, "every draw is the same, so the sampler never moved it"
+    if motion == Motion.ALL and frozen.any():
+        return int(frozen.argmax()), "is the same in every draw, so the sampler never moved it"
+    return None
+
+
+def _has_not_mixed(rhat: np.ndarray, ess: np.ndarray, limit: float) -> np.ndarray:
+    return (rhat > limit) | (ess < MIN_ESS)
+
+
+def _not_mixed(rhat: float, sizes: Mapping[str, float]) -> str:
+    figures = "".join(f", {name} {size:.0f}" for name, size in sizes.items() if size > 0)
+    return f"has not mixed (R-hat {rhat_text(rhat)}{figures})"
+
+
+def _remembers_start(found: Nested, chains: int, superchains: int, tests: int) -> Fault:
+    """The last axis of `found` is the element.
+
+    Chance alone lifts nested R-hat to about `sqrt(1 + superchains / chains)` for one draw a chain.
+    So it counts only where the F test, at 1% over all `tests`, says that chance is not the cause.
+    """
+    from scipy.special import fdtri
+
+    limit = fdtri(superchains - 1, chains - superchains, 1 - 0.01 / tests)
+    is_real = (found.rhat > MIN_RHAT_LIMIT) & (found.ratio > limit)
+    rhat = np.atleast_2d(np.where(is_real, found.rhat, 0)).max(axis=0)
+    if rhat.any():
+        return int(
+            rhat.argmax()
+        ), f"still depends on its start (nested R-hat {rhat_text(rhat.max())})"
+    ess = np.atleast_2d(np.where(np.isnan(found.ess), np.inf, found.ess)).min(axis=0)
+    if ess.min() < MIN_ESS:
+        return int(ess.argmin()), f"has too few draws (ESS {ess.min():.0f})"
+    return None
+
+
+def _of_series(series: np.ndarray, limit: float, continuous: bool) -> str | None:
+    """What is wrong with one element's (chain, draw) series, as the predicate of a sentence."""
+    if not np.isfinite(series).all():
+        return "has draws that are not finite"
+    if np.ptp(series) == 0:
+        return None
+    frozen = np.ptp(series, axis=1) == 0
+    if frozen.all():
+        return "is stuck at different values in different chains"
+    if continuous:
+        revisited = series[~frozen, series.shape[1] // 2 :]
+        for chain in np.flatnonzero(frozen)[:SUSPECTS]:
+            if series[chain, 0] not in revisited:
+                return f"never moved in chain {chain}"
+
+    mixing = Mixing(series[None])
+    rhat, bulk, tail = mixing.rhat()[0], mixing.ess_bulk()[0], mixing.ess_tail()[0]
+    if _has_not_mixed(rhat, np.fmin(bulk, tail), limit):
+        return _not_mixed(rhat, {"bulk ESS": bulk, "tail ESS": tail})
+
+    centres = np.abs(mixing.scores.reshape(len(series), -1).mean(axis=1))
+    if continuous and centres.max() > max(1.5, 10 * np.median(centres)):
+        return f"lies apart from the other chains in chain {centres.argmax()}"
+    return None
+
+
+def _rows(draws: int, wanted: int) -> slice:
+    """`wanted` of a chain's draws or more. An odd stride keeps alternating chains moving."""
+    stride = (max(1, draws // wanted) - 1) | 1
+    return slice((draws - 1) % stride, None, stride)
 
 
 def _suspicion(values: np.ndarray, limit: float) -> np.ndarray:
@@ -130,30 +296,3 @@ def _block_suspicion(values: np.ndarray, limit: float) -> np.ndarray:
 
 def _series_major(values: np.ndarray) -> np.ndarray:
     return np.moveaxis(np.moveaxis(values, 2, 0).astype(float, order="C"), 0, 2)
-
-
-def _verdict(series: np.ndarray, limit: float, continuous: bool) -> str | None:
-    """What is wrong with one element's (chain, draw) series, as the predicate of a sentence."""
-    if not np.isfinite(series).all():
-        return "has draws that are not finite"
-    if np.ptp(series) == 0:
-        return None
-    frozen = np.ptp(series, axis=1) == 0
-    if frozen.all():
-        return "is stuck at different values in different chains"
-    if continuous:
-        revisited = series[~frozen, series.shape[1] // 2 :]
-        for chain in np.flatnonzero(frozen)[:SUSPECTS]:
-            if series[chain, 0] not in revisited:
-                return f"never moved in chain {chain}"
-
-    mixing = Mixing(series[None])
-    rhat, bulk, tail = mixing.rhat()[0], mixing.ess_bulk()[0], mixing.ess_tail()[0]
-    if rhat > limit or np.fmin(bulk, tail) < MIN_ESS:
-        sizes = f"bulk ESS {bulk:.0f}" + (f", tail ESS {tail:.0f}" if tail > 0 else "")
-        return f"has not mixed (R-hat {rhat:.3f}, {sizes})"
-
-    centres = np.abs(mixing.scores.reshape(len(series), -1).mean(axis=1))
-    if continuous and centres.max() > max(1.5, 10 * np.median(centres)):
-        return f"lies apart from the other chains in chain {centres.argmax()}"
-    return None

@@ -1,10 +1,11 @@
-"""Rank-normalised split R-hat and effective sample sizes (Vehtari and others, 2021).
+"""R-hat, effective sample sizes and standard errors, for a block of series at a time.
 
-The figures equal ArviZ's. They are computed for a block of series at a time, where ArviZ loops
-over elements, and series that never move give NaN at any scale.
+Rank-normalised split R-hat and effective sample sizes (Vehtari and others, 2021) equal ArviZ's,
+which loops over elements. Series that never move give NaN at any scale.
 """
 
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -156,6 +157,7 @@ def scale_reduction(series: np.ndarray) -> np.ndarray:
     series -= means[..., None]
     within = np.vecdot(series, series).mean(axis=1) / (draws - 1)
     between = means.var(axis=1, ddof=1)
+    within = np.where(within < 1e-20 * between, 0, within)  # It is then rounding in the means.
     return np.sqrt((draws - 1) / draws + between / within)
 
 
@@ -218,3 +220,109 @@ def _autocorrelation_time(
     following = np.arange(len(pairs)), kept.sum(axis=1)
     time += np.where(pairs[following] >= 0, even[following], np.maximum(even[following], 0))
     return time, ~(pairs[following] > 0)
+
+
+def time_series_se(values: ArrayLike) -> np.ndarray:
+    """coda's time-series SE of draws shaped (chain, draw, ...), by element.
+
+    Unlike coda's, it does not fall to zero when the draws are on a tiny scale.
+    """
+    return per_element(lambda series: spectral_se(*standardized(series)), values)
+
+
+def spectral_se(unit: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The same for a `standardized` block of series shaped (element, chain, draw)."""
+    count, chains, draws = unit.shape
+    if draws < 3:
+        return np.full(count, np.nan)
+    density = density_at_zero(unit.reshape(-1, draws)).reshape(count, chains)
+    return scale * np.sqrt(density.mean(axis=1) / (chains * draws))
+
+
+def density_at_zero(rows: np.ndarray) -> np.ndarray:
+    """From the Yule-Walker autoregression of each row whose order has the least AIC."""
+    count, draws = rows.shape
+    max_order = min(draws - 1, int(10 * np.log10(draws)))
+    lags = range(max_order + 1)
+    covariance = (
+        draws
+        * first_autocovariances(rows[:, None], rows.mean(axis=1, keepdims=True), len(lags)).T.copy()
+    )
+
+    # The Levinson-Durbin recursion gives every order's fit from the one before.
+    coefficients = np.zeros((max_order, count))
+    innovation = np.repeat(covariance[:1] / draws, max_order + 1, axis=0)
+    gain = np.ones_like(innovation)
+    for k in range(max_order):
+        explained = (coefficients[:k] * covariance[k:0:-1]).sum(axis=0)
+        partial = (covariance[k + 1] - explained) / (draws * innovation[k])
+        coefficients[:k] -= partial * coefficients[:k][::-1]
+        coefficients[k] = partial
+        innovation[k + 1] = innovation[k] * (1 - partial**2)
+        gain[k + 1] = gain[k] * (1 - partial)  # one minus the sum of the coefficients
+
+    order = np.argmin(draws * np.log(innovation) + 2 * np.array(lags)[:, None], axis=0)
+    best = order, np.arange(count)
+    density = innovation[best] * draws / (draws - order - 1) / gain[best] ** 2
+    return np.where(np.ptp(rows, axis=1) == 0, 0.0, density)
+
+
+class Nested(NamedTuple):
+    """For each element. `ratio` is the F statistic of the chains' means, grouped by superchain."""
+
+    rhat: np.ndarray
+    ratio: np.ndarray
+    ess: np.ndarray
+
+
+def nested_rhat(values: ArrayLike, superchains: int) -> np.ndarray:
+    """Nested R-hat of draws shaped (chain, draw, ...), by element. One draw a chain is enough.
+
+    The chains are taken as `superchains` equal runs of neighbours, as `sample` lays them out. They
+    share a start, and what is left of it shows between superchains (Margossian and others, 2024).
+    """
+    return per_element(lambda x: _nested(standardized(x)[0], superchains).rhat, values)
+
+
+def check_superchains(superchains: int, num_chains: int) -> None:
+    if isinstance(superchains, bool) or not isinstance(superchains, int | np.integer):
+        raise TypeError(f"superchains must be an integer, not {superchains!r}.")
+    if not 2 <= superchains <= num_chains // 2 or num_chains % superchains:
+        raise ValueError(
+            f"{num_chains} chains cannot form {superchains} superchains. There must be at least 2 "
+            "superchains, all with the same number of chains, and at least 2 chains in each."
+        )
+
+
+def nested_of_moments(
+    means: np.ndarray, squares: np.ndarray, draws: int, superchains: int
+) -> Nested:
+    """From each chain's mean and its sum of squares about that mean, shaped (chain, element)."""
+    chains = len(means)
+    check_superchains(superchains, chains)
+    members = chains // superchains
+    grouped = means.reshape(superchains, members, -1)
+    between = grouped.mean(axis=1).var(axis=0, ddof=1)
+    among_members = grouped.var(axis=1, ddof=1).mean(axis=0)
+    within = squares.mean(axis=0) / max(draws - 1, 1)
+    spread = means.var(axis=0, ddof=1)
+    return Nested(
+        rhat=np.sqrt(1 + between / (among_members + within)),
+        ratio=members * between / among_members,
+        ess=chains * (spread + squares.mean(axis=0) / draws) / spread,
+    )
+
+
+def _nested(series: np.ndarray, superchains: int) -> Nested:
+    draws = series.shape[2]
+    return nested_of_moments(
+        series.mean(axis=2).T, draws * series.var(axis=2).T, draws, superchains
+    )
+
+
+def nested_of_ranks(series: np.ndarray, superchains: int) -> np.ndarray:
+    """Shaped (location or spread, statistic, element). NaN for a constant, computed or not."""
+    distances = np.abs(series - np.median(series, axis=(1, 2), keepdims=True))
+    found = np.array([_nested(normal_scores(x), superchains) for x in (series, distances)])
+    is_level = distances.max(axis=(1, 2)) <= 8 * np.spacing(np.abs(series[:, 0, 0]))
+    return np.where(is_level, np.nan, found)

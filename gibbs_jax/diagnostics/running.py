@@ -1,14 +1,18 @@
-"""Means, variances and convergence diagnostics of draws that are not stored."""
+"""Means, variances and convergence diagnostics of draws that are not stored.
+
+A chain keeps sums of its distances from its own first draw, so that an offset cancels before
+anything is squared. It keeps one sum for each of a few batches of draws, and when the batches run
+out, neighbours merge. Draws are added one by one in order, so the sums are the same to the last
+bit however a run is cut up.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gibbs_jax.diagnostics import nested
-from gibbs_jax.diagnostics.convergence import MIN_DRAWS, MIN_ESS, rhat_limit
 from gibbs_jax.diagnostics.elements import (
     BLOCK_VALUES,
     element_name,
@@ -16,12 +20,15 @@ from gibbs_jax.diagnostics.elements import (
     site_names,
     unknown_site,
 )
+from gibbs_jax.diagnostics.mixing import nested_of_moments
 from gibbs_jax.diagnostics.summary import MAX_ROWS, as_cells, left_out, shown_elements
-from gibbs_jax.diagnostics.sums import ENOUGH_BATCHES, Sums, batch_length, most_batches
 from gibbs_jax.diagnostics.tables import Table, html_table, text_table
 from gibbs_jax.errors import Message
 from gibbs_jax.labels import Labels
 
+# Over all chains. More would make a standard error less noisy, but more biased in a slow chain.
+ENOUGH_BATCHES = 32
+_WIDE = 32  # values in a row, from which NumPy adds rows quickly
 if TYPE_CHECKING:
     import pandas
 
@@ -33,6 +40,120 @@ _HEADINGS = {
     "rhat": "R-hat",
     "nested_rhat": "Nested R-hat",
 }
+
+
+class Sums(NamedTuple):
+    """One site's sums. `first` is in the site's dtype and the others are float64.
+
+    Attributes:
+        first: Each chain's first draw, shaped (chain, ...).
+        batches: The sum of `draw - first` over each batch, shaped (chain, batch, ...).
+        squares: The sum of `(draw - first)**2`, shaped (chain, ...).
+    """
+
+    first: np.ndarray
+    batches: np.ndarray
+    squares: np.ndarray
+
+    @classmethod
+    def empty(cls, chains: int, shape: tuple[int, ...], dtype: np.dtype) -> "Sums":
+        whole = (chains, *shape)
+        return cls(np.zeros(whole, dtype), np.zeros((chains, 0, *shape)), np.zeros(whole))
+
+
+def most_batches(chains: int) -> int:
+    """In a chain. More than half are in use. The rule is part of the file format."""
+    return 2 * max(4, -(-ENOUGH_BATCHES // chains))
+
+
+def batch_length(draws: int, chains: int) -> int:
+    """The least power of two with which the batches hold this many draws a chain."""
+    return 1 << (max(draws - 1, 0) // most_batches(chains)).bit_length()
+
+
+class _Part(NamedTuple):
+    """The sums of some neighbouring chains after `draws` draws. It is never changed."""
+
+    draws: int
+    first: np.ndarray
+    batches: tuple[np.ndarray, ...]
+    squares: np.ndarray
+
+
+class Accumulator:
+    """Adds up one site's draws, given as `accumulator[chains, draws] = block`.
+
+    It continues `sums`, which cover `draws` draws. Different chains may come from different
+    threads, but a chain must always come with the same neighbours.
+    """
+
+    def __init__(self, sums: Sums, draws: int) -> None:
+        self._origin, self._draws = sums, draws
+        self._latest: dict[int, _Part] = {}
+        self._marked: dict[int, _Part] = {}
+
+    def __len__(self) -> int:
+        return len(self._origin.first)
+
+    def __setitem__(self, place: tuple[slice, slice], block: np.ndarray) -> None:
+        start = place[0].start
+        part = self._latest.get(start)
+        if part is None:
+            first, batches, squares = (x[start : start + len(block)] for x in self._origin)
+            part = _Part(self._draws, first, tuple(batches.swapaxes(0, 1)), squares)
+        if place[1].start != part.draws:
+            raise ValueError(f"Draw {part.draws} is due, but the block starts at {place[1].start}.")
+        rows = block.swapaxes(0, 1)
+        step = max(1, BLOCK_VALUES // max(rows[0].size, 1))
+        with np.errstate(all="ignore"):
+            for low in range(0, len(rows), step):
+                part = _added(part, rows[low : low + step], len(self))
+        self._latest[start] = part
+
+    def mark(self) -> None:
+        """Note the sums while all chains are level, to go back to if the next round is cut off."""
+        self._marked = dict(self._latest)
+
+    def sums(self, draws: int) -> Sums:
+        """The sums after `draws` draws a chain: the latest, or else those at the mark."""
+        if draws == self._draws:
+            return self._origin
+        for found in (dict(self._latest), self._marked):
+            parts = [found[start] for start in sorted(found) if found[start].draws == draws]
+            if sum(len(part.first) for part in parts) == len(self):
+                columns = zip(*(part.batches for part in parts), strict=True)
+                batches = np.empty((len(self), len(parts[0].batches), *parts[0].first.shape[1:]))
+                for number, column in enumerate(columns):
+                    np.concatenate(column, out=batches[:, number])
+                first = np.concatenate([part.first for part in parts])
+                return Sums(first, batches, np.concatenate([part.squares for part in parts]))
+        raise ValueError(f"The chains' sums do not stand at {draws} draws.")
+
+
+def _added(part: _Part, rows: np.ndarray, chains: int) -> _Part:
+    draws, first, batches, squares = part
+    first = first if draws else np.array(rows[0])
+    while len(rows):
+        length = batch_length(draws + 1, chains)
+        if length > batch_length(draws, chains):
+            batches = tuple(map(np.add, batches[::2], batches[1::2]))
+        if draws % length == 0:
+            batches = (*batches, np.zeros(first.shape))
+        taken = min(len(rows), length - draws % length)
+        distances = np.subtract(rows[:taken], first, dtype=float, order="C")
+        squares = _in_order(squares, np.square(distances))
+        batches = (*batches[:-1], _in_order(batches[-1], distances))
+        draws, rows = draws + taken, rows[taken:]
+    return _Part(draws, first, batches, squares)
+
+
+def _in_order(total: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`total + rows[0] + rows[1] + ...`, from the left. It overwrites `rows`."""
+    rows[0] += total
+    if len(rows) == 1:
+        return rows[0]
+    # NumPy sums pairwise along the axis that is fastest in memory, but along no other.
+    return rows.sum(axis=0) if total.size >= _WIDE else rows.cumsum(axis=0)[-1].copy()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,8 +189,8 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
         if site not in self.sums:
             raise KeyError(str(unknown_site(site, self.sums)))
         shape = self.sums[site].first.shape[1:]
-        public = (name for name in self._flat(site) if not name.startswith("_"))
-        return {name: self._flat(site)[name].reshape(shape)[()] for name in public}
+        public = (name for name in self.flat(site) if not name.startswith("_"))
+        return {name: self.flat(site)[name].reshape(shape)[()] for name in public}
 
     def to_frame(self) -> "pandas.DataFrame":
         """Every element as a row of a pandas data frame."""
@@ -95,37 +216,8 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
         paragraphs = "".join(f"<p>{escape(note)}</p>" for note in notes)
         return f"<p><b>{self._title()}</b></p>{html_table(table)}{paragraphs}"
 
-    def problems(self, sites: list[str]) -> list[str]:
-        """One line for each of these sites that is stuck or has not mixed."""
-        sites = [site for site in sites if self.sums[site].first.size]
-        elements = sum(self.sums[site].first[0].size for site in sites)
-        found = {site: self._problem(site, elements) for site in sites}
-        return [f"Site '{site}': {problem}." for site, problem in found.items() if problem]
-
-    def _problem(self, site: str, elements: int) -> str | None:
-        first, found = self.sums[site].first, self._flat(site)
-        index, fault = 0, None
-        moves = found["sd"] > 4 * np.spacing(np.abs(found["mean"]))  # More than by rounding.
-        if not (finite := np.isfinite(self.sums[site].squares).all(axis=0)).all():
-            index, fault = int(finite.argmin()), "has draws that are not finite, or beyond 1e154"
-        elif not self.superchains and self.num_samples < MIN_DRAWS:
-            return f"{self.num_samples} draws a chain are too few to judge convergence"
-        elif not moves.any() and first.dtype.kind == "f":
-            return "every draw is the same, so the sampler never moved it"
-        elif self.superchains:
-            names = "nested_rhat", "_ratio", "ess"
-            figures = nested.Nested(*(np.where(moves, found[name], np.nan) for name in names))
-            index, fault = nested.verdict(figures, self.num_chains, self.superchains, elements)
-        else:
-            limit = rhat_limit(self.num_chains, elements)
-            bad = moves & ((found["rhat"] > limit) | (found["ess"] < MIN_ESS))
-            index = int(np.where(bad, found["rhat"], -np.inf).argmax())
-            figures_text = f"R-hat {found['rhat'][index]:.3f}, ESS {found['ess'][index]:.0f}"
-            fault = f"has not mixed ({figures_text})" if bad.any() else None
-        name = element_name(site, first.shape[1:], index, self.labels) if first.ndim > 1 else "it"
-        return fault and f"{name} {fault}"
-
-    def _flat(self, site: str) -> dict[str, np.ndarray]:
+    def flat(self, site: str) -> dict[str, np.ndarray]:
+        """A site's statistics along one axis, with those that only the verdict needs."""
         if site not in self._found:
             sums = self.sums[site]
             size = sums.first[0].size
@@ -178,7 +270,7 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
             "rhat": rhat if draws >= 4 else np.full(len(centre), np.nan),
         }
         if self.superchains:
-            figures = nested.from_moments(means, squares, self.num_samples, self.superchains)
+            figures = nested_of_moments(means, squares, self.num_samples, self.superchains)
             found |= {"nested_rhat": figures.rhat, "_ratio": figures.ratio}
         return found
 
@@ -186,7 +278,7 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
         return f"Running summaries of {self.num_chains:,} chains of {self.num_samples:,} draws"
 
     def _table(self, max_rows: int | None) -> tuple[Table, list[str]]:
-        sites = {site: self._flat(site) for site in site_names(self.sums, None, self.labels)}
+        sites = {site: self.flat(site) for site in site_names(self.sums, None, self.labels)}
         columns = list(_HEADINGS)[: None if self.superchains else -1]
         rhats = [found[columns[-1]] for found in sites.values()]
         table = [["", *(_HEADINGS[column] for column in columns)]]

@@ -18,8 +18,7 @@ from gibbs_jax.diagnostics.elements import (
     standardized,
     unknown_site,
 )
-from gibbs_jax.diagnostics.mixing import Mixing, quantile
-from gibbs_jax.diagnostics.spectrum import spectral_se
+from gibbs_jax.diagnostics.mixing import Mixing, quantile, spectral_se
 from gibbs_jax.diagnostics.tables import Table, html_table, shortened, text_table
 from gibbs_jax.errors import Message
 from gibbs_jax.labels import Labels
@@ -177,6 +176,11 @@ def left_out(shown: int, total: int) -> list[str]:
     return [note] if shown < total else []
 
 
+def rhat_text(rhat: float) -> str:
+    """Beyond 100, chains hardly move, and the digits say only how their spread was rounded."""
+    return ">100" if rhat > 100 else f"{rhat:.3f}"
+
+
 def as_cells(row: Mapping[str, float]) -> dict[str, str]:
     """One element's statistics as text, with enough digits to show a spread far from zero."""
     mean, sd = abs(row["mean"]), row["sd"]
@@ -186,7 +190,7 @@ def as_cells(row: Mapping[str, float]) -> dict[str, str]:
         if np.isnan(value):
             return "NA"
         if column.startswith("ess") or column.endswith("rhat"):
-            return format(value, ".0f" if column.startswith("ess") else ".3f")
+            return f"{value:.0f}" if column.startswith("ess") else rhat_text(value)
         text = format(value, f".{digits if column == 'mean' or column in QUANTILES else 4}g")
         return format(value, ".0f") if "e+" in text and abs(value) < MAX_PLAIN else text
 

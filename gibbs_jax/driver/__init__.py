@@ -1,6 +1,1 @@
-"""The host-side driver: `sample`, and the compilation that it manages."""
-
-from gibbs_jax.driver.compiler import use_compilation_cache
-from gibbs_jax.driver.sampling import sample
-
-__all__ = ["sample", "use_compilation_cache"]
+"""Running compiled chains from the host. docs/architecture.md follows a run through it."""

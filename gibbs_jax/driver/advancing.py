@@ -1,32 +1,40 @@
 """Taking a fit's chains from where they stand to the number of draws that it asks for."""
 
+import math
+import numbers
+import os
 import time
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import numpy as np
 
-from gibbs_jax.diagnostics.running import Running
-from gibbs_jax.diagnostics.sums import Accumulator
-from gibbs_jax.driver.allocation import allocate_draws
-from gibbs_jax.driver.checkpoints import Checkpoint, check_checkpoint
+from gibbs_jax.diagnostics.running import Accumulator, Running, most_batches
+from gibbs_jax.driver import resuming
+from gibbs_jax.driver.checkpoints import Checkpoint
 from gibbs_jax.driver.failure import NaNError, with_cause
-from gibbs_jax.driver.findings import Findings, is_finite
-from gibbs_jax.driver.fingerprint import prober
+from gibbs_jax.driver.identity import difference, has_same_plan, prober, take_fingerprint
 from gibbs_jax.driver.phase import Sink
-from gibbs_jax.driver.processes import Team
-from gibbs_jax.driver.programs import moving_sites, step_stats
-from gibbs_jax.driver.progress import progress_bar
+from gibbs_jax.driver.processes import Team, in_step
+from gibbs_jax.driver.programs import derived, moving_sites, precision, step_stats
 from gibbs_jax.driver.rounding import check_rounding
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.driver.session import runner_for
-from gibbs_jax.driver.starting import resume_chains, start_chains, with_shared_starts
-from gibbs_jax.engine.step import counts, doubts
-from gibbs_jax.engine.tracing import Chain, check_length
-from gibbs_jax.fit import Fit, Seconds
+from gibbs_jax.driver.verdict import Judge, in_words, warn
+from gibbs_jax.engine import Sampler
+from gibbs_jax.engine.state import nbytes
+from gibbs_jax.engine.step import counts
+from gibbs_jax.engine.tracing import Chain, check_counts, check_length
+from gibbs_jax.errors import DensityError, Message, MismatchError
+from gibbs_jax.host import available_memory, held_interrupt
 from gibbs_jax.storage.atomic import PathLike
+from gibbs_jax.storage.record import AnyRecord, Fingerprint, Record, Retuning, Seconds
+
+_ALWAYS_FITS = 2**26  # bytes
 
 
 @dataclass(frozen=True)
@@ -39,47 +47,124 @@ class Settings:
     progress: bool
 
     def __post_init__(self) -> None:
-        check_checkpoint(self.checkpoint, self.checkpoint_seconds)
+        path, seconds = self.checkpoint, self.checkpoint_seconds
+        if path is not None and not isinstance(path, str | os.PathLike):
+            raise TypeError(f"checkpoint must be the path of a file, not {path!r}.")
+        if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+            raise TypeError(f"checkpoint_seconds must be a number, not {seconds!r}.")
+        if not 0 <= float(seconds) <= math.inf:
+            raise ValueError(f"checkpoint_seconds must be 0 or more, not {seconds}.")
+
+
+def extend(fit: AnyRecord, num_samples: int, settings: Settings) -> AnyRecord:
+    began = time.perf_counter()
+    check_counts(num_samples=num_samples)
+    recipe, sampler = resuming.recipe_of(fit), fit.sampler
+    if sampler is None:
+        raise ValueError(
+            "This fit was loaded without its model, which a file does not hold. "
+            "Load it with gj.load(path, model=model) to extend it."
+        )
+    for name, values in fit.draws.items():
+        if values.shape[:2] != (fit.num_chains, fit.num_samples):
+            raise ValueError(
+                f"The draws of site {name!r} have shape {values.shape}, but the run made "
+                f"{fit.num_chains} chains of {fit.num_samples}. Extend the fit as it was returned."
+            )
+    if cause := resuming.missing_code(recipe, sampler):
+        raise MismatchError(f"This sampler cannot extend the fit: {cause}.")
+    with in_step(settings.devices) as team, precision(fit.dtype):
+        chain = resuming.traced(fit, sampler, fit.num_warmup > 0)
+        now = take_fingerprint(sampler, chain)
+        if cause := difference(fit, sampler, chain, now):
+            raise MismatchError(
+                f"This sampler cannot extend the fit: {cause}. Restore what has changed since the "
+                "fit was made, or sample afresh."
+            )
+        start = recipe.fingerprint.outlines["start"]  # This sampler's own start plays no part.
+        now = replace(now, outlines=now.outlines | {"start": start})
+        wanted = fit.num_samples + int(num_samples)
+        longer = replace(fit, num_requested=wanted, notes=dict(fit.notes))
+        longer, problems = advance(longer, chain, now, settings, team, began)
+    warn_about(longer, problems, stacklevel=3)
+    return longer
 
 
 def advance(
-    fit: Fit, chain: Chain, settings: Settings, team: Team, began: float
-) -> tuple[Fit, Findings]:
-    """A new fit with `fit.num_requested` draws a chain, or with fewer after Ctrl-C.
+    fit: AnyRecord, chain: Chain, now: Fingerprint, settings: Settings, team: Team, began: float
+) -> tuple[AnyRecord, list[str]]:
+    """A new fit with `fit.num_requested` draws a chain, or fewer after Ctrl-C, and its problems.
 
-    `chain` is `fit.sampler` traced. A fit of no iterations starts its chains.
+    `chain` is `fit.sampler` traced, and `now` its fingerprint. A fit of no iterations starts.
     """
     assert fit.sampler is not None
-    sweep, checkpoint = fit.sampler.sweep, None
+    sampler, checkpoint = fit.sampler, None
+    check_length(fit.last_iteration)
     if settings.checkpoint is not None:
-        checkpoint = Checkpoint(settings.checkpoint, settings.checkpoint_seconds, team, chain)
-        fit = checkpoint.resumed(fit)
+        checkpoint = Checkpoint(settings.checkpoint, settings.checkpoint_seconds, team)
+        fit = checkpoint.resumed(fit, chain, now)
+    is_replanned = not has_same_plan(resuming.recipe_of(fit).fingerprint, now)
+    if is_replanned and chain.warmup is None:
+        chain = resuming.traced(fit, sampler, warms_up=True)
     if fit.superchains:
-        chain = with_shared_starts(chain, fit.num_chains // fit.superchains)
-    run = _Run(fit, chain, checkpoint)
-    end = fit.num_warmup + fit.num_requested * fit.thinning
-    check_length(end)
+        chain = resuming.with_shared_starts(chain, fit.num_chains // fit.superchains)
+    run, shown = _Run(fit, sampler, chain, now, checkpoint), settings.progress and team.leads
     fit = run.origin  # The draws that were read from a checkpoint need not be held twice.
     with runner_for(chain, fit.num_chains, fit.thinning, settings.devices) as runner:
-        (resume_chains if fit.iterations else start_chains)(runner, chain, fit)
-        run.begin(began)
         try:
-            with progress_bar(end - fit.iterations, settings.progress and team.leads) as show:
-                show("Warming up", run.warm_up(runner))
-                show("Sampling", run.sample(runner, end))
+            if is_replanned:
+                run.retune(runner, shown)
+            else:
+                place = resuming.resume_chains if fit.iterations else resuming.start_chains
+                place(runner, sampler, chain, fit)
+            run.sweep(runner, began, shown)
         except NaNError as error:
-            raise with_cause(error, sweep, chain.seed.code.outputs[0].aval) from None
-        except KeyboardInterrupt:
-            if runner.position.iteration < fit.num_warmup + fit.thinning:
-                if checkpoint and runner.position.iteration:
-                    checkpoint.write(run.snapshot(runner))
+            raise with_cause(error, sampler.sweep, chain.seed.code.outputs[0].aval) from None
+        with held_interrupt():  # The draws are made, and Ctrl-C would only lose them.
+            fit = run.snapshot(runner)
+            check_rounding(sampler, chain, runner)  # A fit that fails must not look finished.
+            if checkpoint:
+                checkpoint.write(fit)
+            try:
+                sampler.check_draws(fit.draws, fit.last_state)
+            except DensityError as error:
+                error.fit = fit
+                error.add_note("The run is not lost: it is this error's `fit`.")
                 raise
-        fit = run.snapshot(runner)
-        check_rounding(fit.sampler, chain, runner)  # A fit that fails must not look finished.
-        if checkpoint:
-            checkpoint.write(fit)
-        not_finite = run.not_finite | runner.not_finite
-        return fit, Findings(moving_sites(chain, runner.moves), not_finite, doubts(run.figures))
+            own = derived(sampler)
+            given = resuming.recipe_of(fit).init
+            judge = Judge(moving_sites(chain), own.reading if own else None, given, fit.labels)
+            doubts = [*(line for each in fit.retuned for line in each.doubts), *fit.doubts]
+            return fit, judge.problems(fit.draws, doubts, fit.running, fit.superchains)
+
+
+def warn_about(fit: Record, problems: list[str], stacklevel: int) -> None:
+    if fit.interrupted:
+        message = f"Interrupted: returning the first {fit.num_samples:,} draws of each chain."
+        warnings.warn(message, stacklevel=stacklevel + 1)
+    warn(problems, stacklevel + 1)
+
+
+@contextmanager
+def progress_bar(
+    total: int, shown: bool, unit: str = "sweeps"
+) -> Iterator[Callable[[str, Iterable[int]], None]]:
+    """Gives a function that works through a phase's rounds, under a progress bar or not."""
+
+    def work_through(label: str, rounds: Iterable[int]) -> None:
+        if shown:
+            bar.set_description(label, refresh=False)
+        for done in rounds:
+            if shown:
+                bar.update(done)
+
+    if not shown:
+        yield work_through
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit=f" {unit}", unit_scale=True) as bar:
+        yield work_through
 
 
 class _Both(NamedTuple):
@@ -95,40 +180,53 @@ class _Both(NamedTuple):
         self.draws[place] = self.sums[place] = block
 
 
-class _Run:
+class _Run(Generic[AnyRecord]):
     """Holds the draws, old and new, and can make a fit of them between any two rounds."""
 
-    def __init__(self, fit: Fit, chain: Chain, checkpoint: Checkpoint | None) -> None:
-        self.origin, self._chain, self._checkpoint = replace(fit, draws={}), chain, checkpoint
-        self._draws = allocate_draws(fit, chain)
+    def __init__(
+        self,
+        fit: AnyRecord,
+        sampler: Sampler,
+        chain: Chain,
+        now: Fingerprint,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self._sampler, self._chain, self._now, self._checkpoint = sampler, chain, now, checkpoint
+        self._draws = _allocate_draws(fit, chain)
         for name, earlier in fit.draws.items():
             self._draws[name][:, : fit.num_samples] = earlier
-        self.not_finite = {name for name, earlier in fit.draws.items() if not is_finite(earlier)}
+        self.origin = replace(fit, draws=self._first(fit.num_samples))
         sums = fit.running.sums if fit.running else {}
         self._sums = {name: Accumulator(own, fit.num_samples) for name, own in sums.items()}
         self._times: list[float] = []  # When compiling, warm-up and sampling began.
 
-    def begin(self, began: float) -> None:
-        self._times = [began, time.perf_counter()]
+    def retune(self, runner: Runner, shown: bool) -> None:
+        """Warm up from the values where another plan left the chains. Those sweeps do not count."""
+        fit, sampler = self.origin, derived(self._sampler)
+        assert sampler is not None
+        resuming.transfer_chains(runner, sampler, self._chain, fit)
+        sweeps = max(fit.num_warmup, sampler.default_warmup)
+        with progress_bar(sweeps, shown) as show:
+            show("Tuning again", runner.warm_up(sweeps))
+        runner.resume(fit.chain_keys, runner.stacked(lambda group: group.state), fit.iterations)
+        plan, doubts = resuming.recipe_of(fit).fingerprint.plan, fit.doubts or in_words(fit.stats)
+        self.origin = replace(fit, retuned=(*fit.retuned, Retuning(fit.iterations, plan, doubts)))
 
-    def warm_up(self, runner: Runner) -> Iterator[int]:
-        # Chains that stopped at the very end of warm-up are still to be prepared for sampling.
-        if (sweeps := self.origin.num_warmup - self.origin.iterations) >= 0:
-            yield from self._watched(runner, runner.warm_up(sweeps))
-        if sweeps > 0:
-            check_rounding(self.origin.sampler, self._chain, runner)
-        self._times.append(time.perf_counter())
+    def sweep(self, runner: Runner, began: float, shown: bool) -> None:
+        """Make the remaining sweeps. Ctrl-C is raised only if there is no draw to return."""
+        fit, self._times = self.origin, [began, time.perf_counter()]
+        try:
+            with progress_bar(fit.last_iteration - fit.iterations, shown) as show:
+                show("Warming up", self._warm_up(runner))
+                show("Sampling", self._sample(runner))
+        except KeyboardInterrupt:
+            if runner.position.iteration < fit.num_warmup + fit.thinning:
+                if self._checkpoint and runner.position.iteration:
+                    self._checkpoint.write(self.snapshot(runner))
+                raise
 
-    def sample(self, runner: Runner, end: int) -> Iterator[int]:
-        sinks: dict[str, Sink] = {**self._draws, **self._sums}
-        for name in self._draws.keys() & self._sums.keys():
-            sinks[name] = _Both(self._draws[name], self._sums[name])
-        sweeps = end - runner.position.iteration
-        yield from self._watched(runner, runner.sample(sweeps, sinks, self.origin.num_warmup))
-
-    def snapshot(self, runner: Runner) -> Fit:
-        origin, chain = self.origin, self._chain
-        assert origin.sampler is not None and origin.recipe is not None
+    def snapshot(self, runner: Runner) -> AnyRecord:
+        origin, sampler, chain = self.origin, self._sampler, self._chain
         spent = np.diff([*self._times, *[time.perf_counter()] * (4 - len(self._times))])
         fit = replace(
             origin,
@@ -139,22 +237,64 @@ class _Run:
         )
         kept, state = fit.num_samples, chain.sampling.step.code.inputs[1]
         sums = {name: own.sums(kept) for name, own in self._sums.items()}
-        fingerprint = replace(origin.recipe.fingerprint, probes=prober(origin.sampler, chain, fit))
-        self.figures = step_stats(origin.sampler.sweep, state, fit.last_state, fit.num_chains)
+        figures = step_stats(sampler.sweep, state, fit.last_state, fit.num_chains)
+        now = replace(self._now, probes=prober(sampler, chain, fit))
         return replace(
             fit,
-            draws={name: values[:, :kept] for name, values in self._draws.items()},
+            draws=self._first(kept),
             running=Running(sums, kept, fit.superchains, fit.labels) if sums else None,
-            stats=counts(self.figures),
+            stats=counts(figures),
+            doubts=in_words(figures),
             interrupted=kept < fit.num_requested,
-            recipe=replace(origin.recipe, fingerprint=fingerprint),
+            recipe=replace(resuming.recipe_of(fit), fingerprint=now, **resuming.planning(sampler)),
         )
 
+    def _first(self, count: int) -> dict[str, np.ndarray]:
+        return {name: values[:, :count] for name, values in self._draws.items()}
+
+    def _warm_up(self, runner: Runner) -> Iterator[int]:
+        # Chains that stopped at the very end of warm-up are still to be prepared for sampling.
+        if (sweeps := self.origin.num_warmup - self.origin.iterations) >= 0:
+            yield from self._watched(runner, runner.warm_up(sweeps))
+        if sweeps > 0:
+            check_rounding(self._sampler, self._chain, runner)
+        self._times.append(time.perf_counter())
+
+    def _sample(self, runner: Runner) -> Iterator[int]:
+        sinks: dict[str, Sink] = {**self._draws, **self._sums}
+        for name in self._draws.keys() & self._sums.keys():
+            sinks[name] = _Both(self._draws[name], self._sums[name])
+        sweeps = self.origin.last_iteration - runner.position.iteration
+        yield from self._watched(runner, runner.sample(sweeps, sinks, self.origin.num_warmup))
+
     def _watched(self, runner: Runner, rounds: Iterator[int]) -> Iterator[int]:
-        end = self.origin.num_warmup + self.origin.num_requested * self.origin.thinning
         for sweeps in rounds:
             for own in self._sums.values():
                 own.mark()
             yield sweeps
-            if self._checkpoint and runner.position.iteration < end:
+            if self._checkpoint and runner.position.iteration < self.origin.last_iteration:
                 self._checkpoint.write_if_due(lambda: self.snapshot(runner))
+
+
+def _allocate_draws(fit: Record, chain: Chain) -> dict[str, np.ndarray]:
+    """Room for all the draws that a fit asks for, or an error if its run cannot fit in memory."""
+    num_chains, num_samples, outputs = fit.num_chains, fit.num_requested, chain.keep.code.outputs
+    sites = {name: outputs[name] for name in fit.draws}
+    # A round holds the old states and sums and the new, and the fit holds a copy.
+    sums = 8 * (most_batches(num_chains) + 2) * sum(outputs[n].size for n in fit.running or ())
+    working = 3 * nbytes(chain.sampling.step.code.inputs[1]) + 2 * sums
+    needed = num_chains * (num_samples * nbytes(list(sites.values())) + working)
+    if needed > _ALWAYS_FITS and needed > (free := available_memory()):
+        largest = sorted(outputs, key=lambda name: -nbytes(outputs[name]))[:3]
+        raise MemoryError(
+            Message(
+                "{:,} chains of {:,} draws need {:,.1f} GB of memory, but {:,.1f} GB are free. "
+                "Name fewer sites in {`keep`} (the largest: {}) and summarise the others with "
+                "`running`, lower {num_samples} and raise {`thinning`}, or run fewer chains.",
+                *(num_chains, num_samples, needed / 1e9, free / 1e9, ", ".join(largest)),
+            )
+        )
+    return {
+        name: np.empty((num_chains, num_samples, *node.shape), node.dtype)
+        for name, node in sites.items()
+    }

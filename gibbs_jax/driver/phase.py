@@ -15,7 +15,7 @@ from gibbs_jax.driver.kernels import PhaseKernels
 from gibbs_jax.driver.loop import Loop
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
-from gibbs_jax.engine.state import is_float, is_key, with_keys
+from gibbs_jax.engine.state import is_key, with_keys
 from gibbs_jax.engine.step import Key, State
 from gibbs_jax.engine.tracing import Phase
 
@@ -68,7 +68,6 @@ class PhaseRun:
         layout = self.loop.layout
         self._prepare_data = layout.put(phase.prepare.data) if layout.mesh else phase.prepare.data
         self._data = layout.put((phase.step.data, keep.data if self.loop.recording else []))
-        self.not_finite: set[str] = set()
 
     def draws_by(self, iteration: int) -> int:
         """The number of draws that each chain has made by `iteration`."""
@@ -126,8 +125,6 @@ class PhaseRun:
         place = slice(group.first, group.first + size), slice(offset + low, offset + high)
         for name, index in recording.sites.items():
             rows, sink = self._by_chain(arrays[index], low, high), self._draws[name]
-            if is_float(rows) and not np.isfinite(rows).all():
-                self.not_finite.add(name)
             sink[place] = rows[: len(sink) - group.first]
 
     def _by_chain(self, buffer: jax.Array, low: int, high: int) -> np.ndarray:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import io
 import json
-import signal
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ import jax
 import numpy as np
 
 from gibbs_jax.engine.devices import checked_devices
+from gibbs_jax.host import held_interrupt
 
 # Messages travel in pieces whose sizes are powers of two, since each size is compiled.
 _SMALLEST_PIECE, _LARGEST_PIECE = 2**12, 2**24
@@ -45,7 +45,7 @@ class Team:
         self._devices = [owners[process] for process in sorted(owners)] or [1]
         self.size = len(self._devices)
         self.rank = jax.process_index() if self.size > 1 else 0
-        self.interrupted = self._is_over = False
+        self.interrupt, self._is_over = threading.Event(), False
         if self.size > 1 and self.size != jax.process_count():
             raise ValueError(
                 f"`devices` belong to {self.size} of the {jax.process_count()} processes. "
@@ -112,7 +112,7 @@ def in_step(devices: Any) -> Iterator[Team]:
         return
     token = _current.set(team)
     try:
-        with _noting_ctrl_c(team):
+        with held_interrupt(once=True) as team.interrupt:  # All must stop after the same round.
             yield team
     except BaseException as error:
         with suppress(Exception):  # This process's own error is the one to show here.
@@ -122,25 +122,6 @@ def in_step(devices: Any) -> Iterator[Team]:
         team.exchange("the end of the run")
     finally:
         _current.reset(token)
-
-
-@contextmanager
-def _noting_ctrl_c(team: Team) -> Iterator[None]:
-    """The first Ctrl-C only sets a flag, so that all processes can stop after the same round."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-
-    def note(*_: Any) -> None:
-        team.interrupted = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _encoded(topic: str, note: Any, arrays: Sequence[np.ndarray]) -> bytes:

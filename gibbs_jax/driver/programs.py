@@ -1,25 +1,48 @@
-"""A sampler traced for the driver, and what its programs say about sites."""
+"""A sampler traced for the driver, and what its programs say about its data and its sites."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
-from gibbs_jax.driver.guards import check_data
 from gibbs_jax.engine import Sampler, Sweep, graph
 from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
-from gibbs_jax.engine.state import is_key, named_leaves, with_keys, without_keys
+from gibbs_jax.engine.state import is_float, is_key, named_leaves, with_keys, without_keys
 from gibbs_jax.engine.step import State, Step, as_pytree, report
 from gibbs_jax.engine.tracing import Chain, Tracer
 
+if TYPE_CHECKING:
+    from gibbs_jax.derive.sampler import DerivedSampler
+
+# Operations whose result is not finite wherever an input is not.
+_SPREADING = frozenset(
+    {"add", "sub", "mul", "neg", "abs", "square", "sqrt", "log", "log1p", "reduce_sum"}
+    | {"dot_general", "broadcast_in_dim", "reshape", "squeeze", "transpose"}
+)
+
+
+def precision(dtype: DTypeLike) -> AbstractContextManager:
+    """Makes `dtype` the default float of this thread, whatever JAX's global flag says."""
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float64 or float32, not {np.dtype(dtype)}.")
+    return jax.enable_x64(np.dtype(dtype) == np.float64)
+
+
+def derived(sampler: Sampler | None) -> "DerivedSampler | None":
+    """The sampler, if it has a model. A hand-written one never makes us import NumPyro."""
+    return cast("DerivedSampler", sampler) if sampler and sampler.model is not None else None
+
 
 def as_sampler(
-    model: Any, data: Mapping[str, Any] | None, init: Any = None, textbook: bool = False
+    model: Any, data: Mapping[str, Any] | None, init: Any = None, **options: Any
 ) -> Sampler:
-    """A sampler in JAX's current float width."""
+    """A sampler in JAX's current float width. `options` are those of `derive`."""
     if isinstance(model, Sampler):
         if data is not None or init is not None:
             raise ValueError(
@@ -33,9 +56,9 @@ def as_sampler(
         raise TypeError("A sweep needs a start too: pass Sampler(init, sweep) to `sample`.")
     from gibbs_jax.derive.sampler import derive, derive_or_reuse
 
-    if init is None and not textbook:
+    if init is None and not options:
         return derive_or_reuse(model, data)
-    return derive(model, data, init=init, textbook=textbook)
+    return derive(model, data, init=init, **options)
 
 
 def names_in(sites: Sequence[str] | str | None, option: str = "keep") -> tuple[str, ...] | None:
@@ -73,19 +96,16 @@ def _named_values(values: Callable[[State], Any], state: State) -> dict[str, jax
     return named_leaves(without_keys(values(state)))
 
 
-def moving_sites(chain: Chain, moves: Sequence[bool]) -> list[str]:
+def moving_sites(chain: Chain) -> list[str]:
     """The kept sites that depend on something that the sweep changes."""
-    code = chain.keep.code
-    moving = {
-        node for node, moved in zip(jax.tree.leaves(code.inputs), moves, strict=True) if moved
-    }
+    code, step = chain.keep.code, chain.sampling.step.code
+    entries = zip(*map(jax.tree.leaves, (code.inputs, step.inputs[1], step.outputs)), strict=True)
+    moving = {node for node, old, new in entries if new is not old}
     return [name for name, node in code.outputs.items() if node.variables & moving]
 
 
 def step_stats(sweep: Step, state: State, last_state: State, num_chains: int) -> dict[str, Any]:
     """What the steps report about each chain, worked out in NumPy to spare a compilation."""
-    if getattr(sweep, "report", None) is None:
-        return {}
 
     def one_chain(raw: State) -> dict[str, jax.Array]:
         return report(sweep, with_keys(raw, state))
@@ -94,3 +114,40 @@ def step_stats(sweep: Step, state: State, last_state: State, num_chains: int) ->
     figures = graph.trace(jax.vmap(one_chain, axis_size=num_chains), inputs)
     env = dict(zip(jax.tree.leaves(inputs), jax.tree.leaves(last_state), strict=True))
     return jax.tree.map(np.array, fold(figures, env))
+
+
+def check_data(state: Any) -> None:
+    """Refuse data that are empty or not finite, if the graph of a sweep sums over all of them.
+
+    An infinite bound, or a NaN that the sweep masks, does not reach a sum in that way.
+    """
+    origins: dict[Node, Node] = {}
+    outputs = set(jax.tree.leaves(state))
+    for node in graph.ancestors(state):
+        if node.op == "constant" and node.known and node.shape:
+            if not node.size or (is_float(node) and not np.isfinite(node.value).all()):
+                origins[node] = node
+        elif origins and (sources := [n for n in _spreading_inputs(node) if n in origins]):
+            origin = origins[node] = origins[sources[0]]
+            if not node.shape or (node in outputs and origin.size):
+                raise ValueError(_bad_data(np.asarray(origin.value)))
+
+
+def _spreading_inputs(node: Node) -> tuple[Node, ...]:
+    if node.op in _SPREADING or (node.op == "integer_pow" and node.params["y"] > 0):
+        return node.inputs
+    keeps_first = node.op == "div" or (node.op == "convert_element_type" and is_float(node))
+    return node.inputs[:1] if keeps_first else ()
+
+
+def _bad_data(array: np.ndarray) -> str:
+    if not array.size:
+        return (
+            f"The sweep's data are empty: it sums over an array of shape {array.shape}. "
+            "Give it at least one observation."
+        )
+    where = np.argwhere(~np.isfinite(array))[0]
+    return (
+        f"The sweep's data are not finite: element {where.tolist()} of an array of shape "
+        f"{array.shape} is {array[tuple(where)]}. Correct it, or drop that observation."
+    )

@@ -8,7 +8,7 @@ creep, asks whether the sampler that is derived for float64 would stride from th
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -16,16 +16,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from gibbs_jax.driver.programs import derived
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.engine import Sampler, graph
 from gibbs_jax.engine.accelerator import on_platform
 from gibbs_jax.engine.compiling import Recent, options
-from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, named_leaves, with_keys
 from gibbs_jax.engine.step import Key, State, is_bookkeeping
 from gibbs_jax.engine.tracing import MAX_ITERATIONS, Chain, Phase
 from gibbs_jax.engine.widening import in_float64
+from gibbs_jax.errors import PrecisionError
+from gibbs_jax.problem.density import densities, environment
+from gibbs_jax.problem.model import Model
 from gibbs_jax.random import fold_in
 
 SWEEPS = 64
@@ -48,41 +51,28 @@ _REMEDY = (
 )
 
 
-class PrecisionError(ValueError):
-    """float32 cannot give this posterior."""
-
-
-def check_rounding(
-    sampler: Sampler | None, chain: Chain, runner: Runner, chains: Sequence[int] = (0,)
-) -> None:
-    """Raise `PrecisionError` if float32 is too narrow where the numbered `chains` now stand.
-
-    The chains are not moved. Without `sampler`, the data are not tried.
-    """
+def check_rounding(sampler: Sampler, chain: Chain, runner: Runner) -> None:
+    """Raise `PrecisionError` if float32 is too narrow where chain 0 stands. It is not moved."""
     if jax.config.jax_enable_x64:
         return
-    stacked = runner.stacked(lambda group: (group.key, group.state))
+    first = jax.tree.map(lambda leaf: leaf[0], runner.stacked(lambda x: (x.key, x.state)))
+    key, start = with_keys(jax.device_put(first), chain.sampling.step.code.inputs)
     narrow, wide = _sweeps(chain, runner.platform)
     programs = jax.device_put((chain.sampling, chain.keep))
-    for number in chains:
-        own = jax.tree.map(lambda leaf, number=number: leaf[number], stacked)
-        key, state = with_keys(jax.device_put(own), chain.sampling.step.code.inputs)
-        moving, rounded, exact, points = _sites(state), [], [], []
-        again = partial(_path, partial(narrow, *programs, key), state)
-        for sweep, iteration in enumerate(_ITERATIONS):
-            with jax.enable_x64(True):
-                exact.append(_sites(*wide(*programs, key, iteration, state)))
-            state, kept = narrow(*programs, key, iteration, state)
-            rounded.append(_sites(state, kept))
-            points += [state] if (sweep + 1) % (SWEEPS // _POINTS) == 0 else []
-        if hasattr(sampler, "reading"):
-            _compare_data(sampler, points)
-        for name in rounded[0]:
-            paths = (np.stack([sites[name] for sites in run]) for run in (rounded, exact))
-            _compare_sweeps(name, number, name in moving, *paths)
-        creeps = any(_creeps(np.stack([sites[name] for sites in rounded])) for name in moving)
-        if creeps and hasattr(sampler, "reading"):
-            _compare_strides(sampler, number, again())
+    state, moving, rounded, exact, points = start, _sites(start), [], [], []
+    for sweep, iteration in enumerate(_ITERATIONS):
+        with jax.enable_x64(True):
+            exact.append(_sites(*wide(*programs, key, iteration, state)))
+        state, kept = narrow(*programs, key, iteration, state)
+        rounded.append(_sites(state, kept))
+        points += [state] if (sweep + 1) % (SWEEPS // _POINTS) == 0 else []
+    if derived(sampler):
+        _compare_data(sampler, points)
+    for name in rounded[0]:
+        paths = (np.stack([sites[name] for sites in run]) for run in (rounded, exact))
+        _compare_sweeps(name, name in moving, *paths)
+    if derived(sampler) and any(_creeps(np.stack([x[name] for x in rounded])) for name in moving):
+        _compare_strides(sampler, _path(partial(narrow, *programs, key), start))
 
 
 def _path(sweep: Callable[..., Any], state: State) -> Iterator[State]:
@@ -123,9 +113,7 @@ def _sites(state: State, kept: Any = None) -> dict[str, np.ndarray]:
     return found
 
 
-def _compare_sweeps(
-    name: str, number: int, moves_itself: bool, path: np.ndarray, exact: np.ndarray
-) -> None:
+def _compare_sweeps(name: str, moves_itself: bool, path: np.ndarray, exact: np.ndarray) -> None:
     """`path` is a float32 chain, and `exact` is where float64 goes from each of its points."""
     before, after = path[:-1] if moves_itself else exact[:-1], path[1:]
     exact = exact[1:]
@@ -156,7 +144,7 @@ def _compare_sweeps(
     else:
         finding = f"rounding changes the outcome of {np.mean(errors[:, worst] > 0.1):.0%} of sweeps"
     raise PrecisionError(
-        f"Site {name!r} (chain {number}) cannot be sampled in float32: {finding}.\n{_REMEDY} "
+        f"Site {name!r} (chain 0) cannot be sampled in float32: {finding}.\n{_REMEDY} "
         "A log density that sums over very many rows needs float64 too."
     )
 
@@ -196,7 +184,7 @@ def _creeps(path: np.ndarray) -> bool:
         return bool(np.any(lagged > _CREEPING * (centred**2).sum(axis=0)))
 
 
-def _compare_strides(sampler: Any, number: int, states: Iterator[State]) -> None:
+def _compare_strides(sampler: Any, states: Iterator[State]) -> None:
     """An update may stay exact in float32 by taking steps too short to cross the posterior."""
     with jax.enable_x64(True):
         key = jax.random.key(0)
@@ -215,7 +203,7 @@ def _compare_strides(sampler: Any, number: int, states: Iterator[State]) -> None
     for name, counts in outstridden.items():
         if counts.max(initial=0) > MAX_OUTSTRIDDEN * SWEEPS:
             raise PrecisionError(
-                f"Site {name!r} (chain {number}) cannot be sampled in float32: it creeps where "
+                f"Site {name!r} (chain 0) cannot be sampled in float32: it creeps where "
                 "float64 strides, because the posterior is too long and thin for 7 digits.\n"
                 "Leave `dtype` at float64, or centre the predictors and drop any that others "
                 "nearly determine."
@@ -233,14 +221,6 @@ def _called(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def _log_densities(model: Any, point: dict[str, np.ndarray]) -> dict[str, float]:
-    """Each statement's part of the log density, worked out in float64 whatever its type."""
-    env = {
-        site.variable: np.asarray(point[site.name], site.variable.dtype).reshape(site.shape)
-        for site in model.sites
-    }
-    totals: dict[str, float] = {}
-    logs = fold([term.log for term in model.terms], env, keep_wide=True)
-    for term, log in zip(model.terms, logs, strict=True):
-        totals[term.place.name] = totals.get(term.place.name, 0.0) + float(np.sum(log, dtype=float))
-    return totals
+def _log_densities(model: Model, point: dict[str, np.ndarray]) -> dict[str, float]:
+    found = densities(model.terms, environment(model.sites, point))
+    return {name: -np.inf if own.broken else own.finite for name, own in found.items()}

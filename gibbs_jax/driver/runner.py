@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -56,16 +56,10 @@ class Runner:
         # A group that is spread over devices occupies them all.
         self.workers = 1 if self._layout.mesh else min(workers, len(self._firsts))
         self.position = Position(0, [])
-        self.not_finite: set[str] = set()
 
     @property
     def platform(self) -> str:
         return self._layout.platform
-
-    @property
-    def moves(self) -> Sequence[bool]:
-        """For each entry of the state, whether a sweep can change it."""
-        return self._kernels.sampling.loop.stages.moves
 
     def start(self, key: Any) -> None:
         start, layout = self._kernels.start.result(), self._layout
@@ -123,7 +117,6 @@ class Runner:
             shared = SharedDraws(self.team, self._shares, chain.keep.code.outputs, draws)
             draws = shared.outboxes
         run = PhaseRun(chain.sampling, chain.keep, kernels, origin, draws, self._stopped)
-        self.not_finite = run.not_finite
         yield from self._rounds(chain.sampling, run, sweeps, shared)
 
     def stacked(self, part: Callable[[Group], Any]) -> Any:
@@ -170,15 +163,15 @@ class Runner:
             groups = self._map(partial(run.advance, low, high), self.position.groups)
             self.pace = max(1, int((high - low) * target / (time.perf_counter() - began)))
             if shared:
-                shared.deliver(run.not_finite)
+                shared.deliver()
             self.position = Position(high, groups)
             yield high - low
 
     def _agreed_end(self, high: int) -> int:
         """The earliest end that any process's clock proposes for the next round."""
-        messages = self.team.exchange("the next round", [int(high), self.team.interrupted])
+        messages = self.team.exchange("the next round", [int(high), self.team.interrupt.is_set()])
         if any(message.note[1] for message in messages):
-            self.team.interrupted = False
+            self.team.interrupt.clear()
             raise KeyboardInterrupt
         return min(message.note[0] for message in messages)
 

@@ -1,13 +1,12 @@
 """What surrounds a run on the host: its float width, devices and threads."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
 from gibbs_jax.driver.kernels import kernels_for
 from gibbs_jax.driver.processes import in_step
@@ -16,13 +15,6 @@ from gibbs_jax.driver.threads import Pool
 from gibbs_jax.engine.devices import checked_devices, default_devices
 from gibbs_jax.engine.tracing import Chain
 from gibbs_jax.host import available_cores
-
-
-def precision(dtype: DTypeLike) -> AbstractContextManager:
-    """Makes `dtype` the default float of this thread, whatever JAX's global flag says."""
-    if np.dtype(dtype) not in (np.float32, np.float64):
-        raise ValueError(f"dtype must be float64 or float32, not {np.dtype(dtype)}.")
-    return jax.enable_x64(np.dtype(dtype) == np.float64)
 
 
 @contextmanager

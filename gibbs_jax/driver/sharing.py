@@ -83,14 +83,12 @@ class SharedDraws:
         for outbox in self.outboxes.values():
             outbox.open(rows)
 
-    def deliver(self, not_finite: set[str]) -> None:
-        """Exchange the round's draws, and add the sites that were not finite anywhere."""
+    def deliver(self) -> None:
         if not self._rows:
             return
         blocks = [outbox.block for outbox in self.outboxes.values()]
-        messages = self._team.exchange("the draws", sorted(not_finite), blocks)
+        messages = self._team.exchange("the draws", None, blocks)
         for share, message in zip(self._shares, messages, strict=True):
-            not_finite.update(message.note)
             place = slice(share.start, share.stop), slice(self._rows.start, self._rows.stop)
             for name, block in zip(self.outboxes, message.arrays, strict=True):
                 self._sinks[name][place] = block

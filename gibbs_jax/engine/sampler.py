@@ -9,6 +9,7 @@ from jax.tree_util import Partial, register_pytree_node_class
 
 from gibbs_jax.engine.state import in_default_float, is_float, named_leaves, strongly_typed
 from gibbs_jax.engine.step import Key, State, Step, as_pytree, tuning, without_bookkeeping
+from gibbs_jax.errors import UnknownSiteError
 
 Values = Callable[[State], dict[str, jax.Array]]
 
@@ -124,10 +125,7 @@ def _selection(names: tuple[str, ...]) -> Callable[[Values, State], dict[str, ja
         available = named_leaves(values(state))
         for name in names:
             if name not in available:
-                raise ValueError(
-                    f"keep names {name!r}, which this sampler does not have. "
-                    f"Choose among: {', '.join(available)}."
-                )
+                raise UnknownSiteError(name, list(available))
         return {name: available[name] for name in names}
 
     return selected

@@ -15,15 +15,15 @@ from gibbs_jax.interop.axes import SAMPLE_DIMS, Axes
 from gibbs_jax.partials import bound_arguments
 
 if TYPE_CHECKING:
-    from gibbs_jax.fit import Fit
     from gibbs_jax.interop.likelihood import Pointwise
     from gibbs_jax.interop.replay import Replay
+    from gibbs_jax.storage.record import Record
 
 Group = dict[str, tuple[list[str], np.ndarray]]  # Each variable's axes and values.
 
 
 def to_arviz(
-    fit: Fit,
+    fit: Record,
     *,
     log_likelihood: bool | str | Sequence[str] = False,
     posterior_predictive: bool | str | Sequence[str] = False,
@@ -115,7 +115,7 @@ def _observed_data(replay: Replay) -> dict[str, np.ndarray]:
     }
 
 
-def _constant_data(fit: Fit, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _constant_data(fit: Record, observed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The model's numeric arguments, other than those that an observed site has the name of."""
     found = {}
     for name, value in {**bound_arguments(fit.model), **fit.data}.items():

@@ -20,7 +20,7 @@ from gibbs_jax.reading.statement import read_statement, unwrapped
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from gibbs_jax.fit import Fit
+    from gibbs_jax.storage.record import Record
 
 PURPOSE = "predictive draws"
 MAX_OBSERVATIONS = 20_000  # of one site in a picture
@@ -78,7 +78,7 @@ def _draw(key: jax.Array, site: dict[str, Any], observed: Observed) -> jax.Array
     return jnp.broadcast_to(value, observed.counted.shape)
 
 
-def plot_predictive(fit: Fit, sites: Sites = None) -> Figure:
+def plot_predictive(fit: Record, sites: Sites = None) -> Figure:
     """Each observed site against data sets simulated from the posterior. Repeats exactly."""
     draws = checked(fit.draws)
     if not draws:

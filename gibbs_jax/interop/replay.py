@@ -18,7 +18,7 @@ import numpy as np
 
 from gibbs_jax import random
 from gibbs_jax.diagnostics.elements import Sites, site_names
-from gibbs_jax.driver.fingerprint import model_has_changed
+from gibbs_jax.driver.identity import model_has_changed
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
@@ -34,7 +34,7 @@ from gibbs_jax.reading.scans import unroll_scans
 from gibbs_jax.reading.statement import Statement
 
 if TYPE_CHECKING:
-    from gibbs_jax.fit import Fit
+    from gibbs_jax.storage.record import Record
 
 CHUNK_BYTES = 2**25
 
@@ -49,7 +49,7 @@ class Observed:
 
 
 @contextmanager
-def replay_of(fit: Fit, purpose: str, uses_draws: bool = True) -> Iterator[Replay]:
+def replay_of(fit: Record, purpose: str, uses_draws: bool = True) -> Iterator[Replay]:
     """The fit's model, in float64 whatever the width of its draws."""
     if fit.model is None:
         raise ValueError(

@@ -24,13 +24,13 @@ from gibbs_jax.errors import Message
 from gibbs_jax.storage.atomic import replacing
 
 if TYPE_CHECKING:
-    from gibbs_jax.fit import Fit
+    from gibbs_jax.storage.record import Record
 
 MAX_CODA_CHAINS = 200  # Their files are open together, and macOS allows 256.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def write_csv(fit: Fit, path: str | os.PathLike[str], sites: Sites = None) -> None:
+def write_csv(fit: Record, path: str | os.PathLike[str], sites: Sites = None) -> None:
     """One row for each draw: its chain from 0, its iteration, and a column for each element."""
     arrays, names = _selected(fit, sites, origin=0)
     chains, draws = arrays[0].shape[:2]
@@ -49,7 +49,7 @@ def write_csv(fit: Fit, path: str | os.PathLike[str], sites: Sites = None) -> No
             file.write(b"\n".join(map(b",".join, zip(*parts, strict=True))) + b"\n")
 
 
-def write_coda(fit: Fit, stem: str | os.PathLike[str], sites: Sites = None) -> list[Path]:
+def write_coda(fit: Record, stem: str | os.PathLike[str], sites: Sites = None) -> list[Path]:
     """Write STEMindex.txt, STEMchain1.txt and so on, as JAGS does, and return their paths.
 
     As in R, chains and elements are numbered from 1, so `beta[0]` here is `beta[1]` there.
@@ -94,7 +94,7 @@ def coda_paths(stem: str | os.PathLike[str], chains: int) -> list[Path]:
     return paths
 
 
-def _selected(fit: Fit, sites: Sites, origin: int) -> tuple[list[np.ndarray], list[str]]:
+def _selected(fit: Record, sites: Sites, origin: int) -> tuple[list[np.ndarray], list[str]]:
     """Each site's draws shaped (chain, draw, element), and the names of all elements."""
     arrays = chosen(fit.draws, sites, fit.labels)
     if not arrays:
@@ -112,7 +112,7 @@ def _selected(fit: Fit, sites: Sites, origin: int) -> tuple[list[np.ndarray], li
     return [values.reshape(*values.shape[:2], -1) for values in arrays.values()], names
 
 
-def _iterations(fit: Fit, draws: int) -> np.ndarray:
+def _iterations(fit: Record, draws: int) -> np.ndarray:
     return fit.num_warmup + fit.thinning * np.arange(1, draws + 1)
 
 

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,11 +14,12 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
+def replacing(path: PathLike, guard: AbstractContextManager | None = None) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` if the block ends without an error.
 
     It is written beside `path` under a hidden name. Only a process that is killed leaves it behind,
-    and the next write to `path` removes it.
+    and the next write to `path` removes it. `guard` surrounds the replacement itself, during which
+    no other process that uses this function can replace the file.
     """
     with _temporary(path) as (target, temporary):
         with open(temporary, "xb") as file:
@@ -29,13 +30,23 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, target)
-    with suppress(OSError):  # Not every system can open a folder.
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        with _turn_in(target.parent), guard or nullcontext():
+            os.replace(temporary, target)
+
+
+@contextmanager
+def _turn_in(folder: Path) -> Iterator[None]:
+    """Hold a folder's lock, and then flush the folder. Not every system can do either."""
+    with ExitStack() as stack:
+        descriptor = None
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            _lock(descriptor, waits=True)
+        yield
+        if descriptor is not None:
+            with suppress(OSError):
+                os.fsync(descriptor)
 
 
 def check_writable(path: PathLike) -> None:
@@ -71,12 +82,12 @@ def _temporary(path: PathLike) -> Iterator[tuple[Path, Path]]:
             temporary.unlink()
 
 
-def _lock(file: BinaryIO) -> None:
+def _lock(file: BinaryIO | int, waits: bool = False) -> None:
     """The lock ends with its process. Windows needs none, as it deletes no file that is open."""
     if sys.platform != "win32":
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
 
 
 def _is_in_use(temporary: Path) -> bool:

@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -37,6 +38,17 @@ def assert_same_draws(first, second):
 
 def disk_full(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_the_slower_of_two_commands_leaves_the_others_checkpoint(command, monkeypatch):
+    assert command(f"{EXAMPLE} --seed 1 --save faster.npz")[0] == 0
+    monkeypatch.setattr(checkpoints, "check_writable", gj.load("faster.npz").save)
+    status, _, err = command(f"{EXAMPLE} --seed 2 --checkpoint run.npz --save ./run.npz")
+    assert status == 2 and "holds another run: --seed was 1" in err
+    assert_same_draws("run.npz", "faster.npz")
+    (rescued,) = set(re.findall(r"\S*gibbs-jax-\S*\.npz", err))
+    assert gj.load(rescued).recipe.key == 2
+    os.remove(rescued)
 
 
 def test_a_saved_fit_prints_the_same_summary_and_exports_its_draws(command):

@@ -12,11 +12,11 @@ from numpyro import sample
 
 import gibbs_jax as gj
 from experiments.workloads import WORKLOADS
-from gibbs_jax.driver.rounding import PrecisionError
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.widening import in_float64
+from gibbs_jax.errors import PrecisionError
 
 pytestmark = pytest.mark.filterwarnings("ignore::gibbs_jax.ConvergenceWarning")
 NOISE = np.random.default_rng(0).normal(size=(2, 100))

@@ -14,7 +14,8 @@ from numpyro import deterministic, sample
 import gibbs_jax as gj
 from gibbs_jax.driver.compiler import Compiler
 from gibbs_jax.driver.kernels import _compiled
-from gibbs_jax.driver.session import precision, runner_for
+from gibbs_jax.driver.programs import precision
+from gibbs_jax.driver.session import runner_for
 from gibbs_jax.engine.tracing import Tracer
 
 CHAINS = 64  # enough for loops to shrink once

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from scipy.signal import lfilter
 
 import gibbs_jax as gj
-from gibbs_jax.diagnostics.mixing import scale_reduction, split
-from gibbs_jax.diagnostics.nested import nested_problems, nested_rhat
-from gibbs_jax.diagnostics.running import Running
-from gibbs_jax.diagnostics.sums import Accumulator, Sums
+from gibbs_jax.diagnostics import convergence_problems
+from gibbs_jax.diagnostics.mixing import nested_rhat, scale_reduction, split
+from gibbs_jax.diagnostics.running import Accumulator, Running, Sums
 
 sample = partial(gj.sample, 0, progress=False)
 
@@ -82,12 +81,14 @@ def test_the_standard_error_is_that_of_a_correlated_mean(chains, draws):
 def test_problems_are_found_where_they_are_and_nowhere_else():
     values = autoregression(0.5, 4, 1000, 300)
     values[..., 5] = 3
-    assert not running(values).problems(["x"])
-    assert "never moved" in running(values[..., 5]).problems(["x"])[0]
+    assert not convergence_problems({}, running=running(values))
+    assert "never moved" in convergence_problems({}, running=running(values[..., 5]))[0]
     values[0, :, 17] += 1
-    assert "x[17] has not mixed" in running(values).problems(["x"])[0]
+    assert "x[17] has not mixed" in convergence_problems({}, running=running(values))[0]
     values[1, 9, 4] = np.inf
-    assert "x[4] has draws that are not finite" in running(values).problems(["x"])[0]
+    assert (
+        "x[4] has draws that are not finite" in convergence_problems({}, running=running(values))[0]
+    )
 
 
 def test_a_large_site_prints_its_first_and_worst_elements():
@@ -121,13 +122,21 @@ def test_nested_r_hat_of_one_draw_a_chain():
 
 def test_the_nested_check_sees_location_and_spread_in_heavy_tails_but_not_chance():
     rng = np.random.default_rng(0)
-    alarms = [nested_problems({"x": rng.standard_cauchy((256, 1, 20))}, 8) for _ in range(200)]
+    alarms = [
+        convergence_problems({"x": rng.standard_cauchy((256, 1, 20))}, superchains=8)
+        for _ in range(200)
+    ]
     assert sum(map(bool, alarms)) <= 7  # At the promised 1%, more has a chance of 0.001.
     for shift, scale in ((5, 1), (0, 20)):
         values = rng.standard_cauchy((256, 1, 20))
         values[:64, :, 3] = shift + scale * values[:64, :, 3]
-        assert "x[3] still depends on its start" in nested_problems({"x": values}, 8)[0]
-    assert "too few draws" in nested_problems({"x": rng.normal(size=(16, 1))}, 4)[0]
+        assert (
+            "x[3] still depends on its start"
+            in convergence_problems({"x": values}, superchains=8)[0]
+        )
+    assert (
+        "too few draws" in convergence_problems({"x": rng.normal(size=(16, 1))}, superchains=4)[0]
+    )
 
 
 def drift(key, state):

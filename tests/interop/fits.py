@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gibbs_jax.fit import Fit, Seconds
+from gibbs_jax.fit import Fit
+from gibbs_jax.storage.record import Seconds
 
 
 def fit_of(draws, model=None, data=None, *, num_warmup=0, thinning=1, stats=None, **fields):

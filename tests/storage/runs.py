@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import gibbs_jax as gj
-from gibbs_jax.storage.fits import flat_state
+from gibbs_jax.storage.record import flat_state
 
 ROWS = np.arange(12)
 DATA = {"x": np.cos(ROWS), "y": (ROWS % 3 > 0).astype(float)}

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import time
 from functools import partial
 
@@ -11,7 +12,6 @@ from storage.runs import WALKER, assert_same_run, child, long_run, walk
 
 import gibbs_jax as gj
 from gibbs_jax.driver import checkpoints
-from gibbs_jax.driver.processes import Team
 from gibbs_jax.storage import FileError, MismatchError
 
 pytestmark = [
@@ -140,6 +140,34 @@ def test_a_run_that_takes_the_name_meanwhile_is_not_overwritten(path, whole, mon
     assert_same_run(gj.load(path), whole)
 
 
+def test_a_slower_copy_of_the_run_does_not_set_the_file_back(path, whole):
+    whole.save(path)
+    with pytest.raises(MismatchError, match="gone past the 5 draws"):
+        checkpoints.Checkpoint(path).update(sample(0, WALKER, num_samples=5))
+    assert_same_run(gj.load(path), whole)
+
+
+def test_a_run_that_takes_the_name_during_the_write_is_not_overwritten(path, whole, monkeypatch):
+    whole.save(other := path.with_name("other"))
+    monkeypatch.setattr(os, "fsync", lambda _: other.exists() and other.rename(path))
+    with pytest.warns(UserWarning, match="not updated. Another run has just written"):
+        sample(1, WALKER, checkpoint=path)
+    assert_same_run(gj.load(path), whole)
+
+
+def test_ctrl_c_waits_for_a_file_and_loses_no_finished_run(path, whole, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert_same_run(sample(0, WALKER, checkpoint=path), whole)
+        with pytest.raises(KeyboardInterrupt):
+            whole.save(path.with_name("saved"))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    for each in (path, path.with_name("saved")):
+        assert_same_run(gj.load(each), whole)
+
+
 def test_ever_slower_writes_keep_to_their_share_of_the_time(path, whole, monkeypatch):
     clock = {"sampling": 0.0, "writing": 0.0, "longest": 0.0, "writes": 0}
 
@@ -150,7 +178,7 @@ def test_ever_slower_writes_keep_to_their_share_of_the_time(path, whole, monkeyp
 
     monkeypatch.setattr(time, "monotonic", lambda: clock["sampling"] + clock["writing"])
     monkeypatch.setattr(checkpoints.Checkpoint, "write", write)
-    checkpoint = checkpoints.Checkpoint(path, 30, Team(), None)
+    checkpoint = checkpoints.Checkpoint(path, 30)
     for _ in range(86_400):
         clock["sampling"] += 1
         checkpoint.write_if_due(lambda: whole)

@@ -92,6 +92,26 @@ def test_the_options_of_derive_come_back_from_the_file(tmp_path):
 
 
 @pytest.mark.slow
+def test_rules_come_back_by_their_ids_and_the_users_own_are_asked_for(tmp_path):
+    def with_next(y):
+        groups(y)
+        numpyro.sample("next", dist.Normal(0, 1))
+
+    data, path = {"y": np.arange(3.0)}, tmp_path / "fit"
+    rules = [rule for rule in gj.rules.DEFAULT if rule.id != "forward"]
+    sampler = gj.derive(with_next, data, rules=rules, force={"mu": "coordinate-slice"})
+    whole = check_extension(path, sampler)
+    assert_same_run(gj.load(path, model=with_next).extend(27, progress=False), whole)
+
+    recipe = replace(whole.recipe, rules=["mine", *whole.recipe.rules])
+    replace(whole, recipe=recipe).save(path)
+    with pytest.raises(MismatchError, match=r"rules \['mine'\].*derive\(model, data, rules="):
+        gj.load(path, model=with_next).extend(1)
+    longer = gj.load(path, model=gj.derive(with_next, data, rules=gj.rules.DEFAULT)).extend(1)
+    assert [each.iteration for each in longer.retuned] == [whole.iterations]
+
+
+@pytest.mark.slow
 def test_a_derived_sampler_with_a_step_of_the_users(tmp_path):
     def derived(sd):
         def step(key, state):

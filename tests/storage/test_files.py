@@ -19,9 +19,9 @@ from hypothesis.extra import numpy as arrays
 from storage.runs import assert_same_run
 
 import gibbs_jax as gj
-from gibbs_jax.fit import Seconds
 from gibbs_jax.storage import FileError, Unsaved
 from gibbs_jax.storage.atomic import replacing
+from gibbs_jax.storage.record import Seconds
 
 FIT = gj.Fit(
     draws={"mu": np.random.default_rng(0).normal(size=(2, 50, 2))},

@@ -1,6 +1,7 @@
 """Any change to a model is an error, under any software. Changes that mean nothing are none."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,10 @@ import numpyro.distributions as dist
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from storage.released import CASES
 
 import gibbs_jax as gj
-from gibbs_jax.driver.fingerprint.outlines import agree, sketch
+from gibbs_jax.driver.outlines import agree, array_outline, same_numbers, sketch
 from gibbs_jax.storage import MismatchError
 
 pytestmark = pytest.mark.filterwarnings("ignore::gibbs_jax.ConvergenceWarning")
@@ -100,6 +102,45 @@ def test_changed_data_are_refused(derived):
         with pytest.raises(MismatchError, match="another run"):
             options = {"num_samples": 10, "num_warmup": 5, "checkpoint": path}
             gj.sample(0, built(MODEL), {"y": Y[::-1]}, **options)
+
+
+SORTED = """
+def model(y):
+    mu = numpyro.sample("mu", dist.Normal(0.0, 3.0))
+    level = jnp.searchsorted(np.array([0.4, 1.9, 1e15]), y, side="left")
+    with numpyro.handlers.mask(mask=y < 1e9):
+        numpyro.sample("y", dist.Normal(mu + level, 1.0), obs=y)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "shift"), [("left", "right", 0), ("", "", 3), ("", "", 1e-9), ("0.4", "0.3", 0)]
+)
+def test_a_change_beside_a_huge_number_or_in_an_option_is_refused(tmp_path, old, new, shift):
+    y = np.append(Y, 1e15)
+    for path in saved(tmp_path, built(SORTED), {"y": y}):
+        gj.load(path, model=built(SORTED))
+        with pytest.raises(MismatchError, match="another run: the model's code"):
+            options = {"num_samples": 10, "num_warmup": 5, "checkpoint": path}
+            gj.sample(0, built(SORTED, old, new), {"y": y + shift}, **options)
+
+
+@pytest.mark.parametrize(
+    ("x", "change"),
+    [(1e15 + np.arange(3.0), 3), (np.array([1e-12, 3e-12, 1]), [1e-14, 0, 0]), (2.0**60, 2.0**30)],
+)
+def test_an_outline_sees_a_change_that_is_small_only_beside_the_largest_element(x, change):
+    mark = lambda values: array_outline({"x": values})  # noqa: E731
+    assert same_numbers(mark(x), mark(np.nextafter(x, 0)))
+    assert not same_numbers(mark(x), mark(x + change))
+
+
+def test_a_model_whose_draws_underflow_is_still_known(tmp_path):
+    model, y, _ = CASES["underflowing"]
+    for path in saved(tmp_path, model, {"y": np.append(y[:2], 0)}):
+        gj.load(path, model=model)
+        with pytest.raises(MismatchError, match="site 'rate'"):
+            gj.load(path, model=partial(model, change=1.0))
 
 
 def test_a_change_that_no_probe_reaches_is_seen_under_the_same_software(derived):

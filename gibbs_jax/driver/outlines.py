@@ -8,12 +8,14 @@ import enum
 import hashlib
 import math
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.compiling import Recent
@@ -21,10 +23,12 @@ from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, named_leaves
 
-Outline = dict[str, Any]  # The text "digest", and "numbers": a `sketch` in each row.
-Sketch = tuple[float, float, float, float]
+Outline = dict[str, Any]  # The text "digest", and a row for each constant in "numbers" and "fine".
+Sketch = tuple[float, ...]
 
 _WITH_BODIES = frozenset({"while", "scan", "cond", "jit", "pjit"})
+_PLACES = jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.Device
+_PASSING = re.compile(r"<function .*? at 0x[0-9a-f]+>|0x[0-9a-f]+")  # Names and addresses.
 _ROW, _ROWS_AT_ONCE = 4096, 32
 _ROUNDING = 1e-12  # Relative to an array's largest element.
 _operations = Recent(1024)
@@ -38,7 +42,25 @@ def outline(
     """Of named results. `inputs` names some variables, and `data` makes others constants."""
     walk = _Walk()
     digest = _digest(list(outputs), walk.digests(list(outputs.values()), inputs or {}, data or {}))
-    return {"digest": digest, "numbers": np.array(list(walk.sketches)).reshape(-1, 4)}
+    numbers, fine = np.hsplit(np.array(list(walk.sketches)).reshape(-1, 8), 2)
+    return {"digest": digest, "numbers": numbers, "fine": fine}
+
+
+def array_outline(arrays: Mapping[str, Any]) -> Outline:
+    return outline(
+        {name: graph.constant(np.asarray(arrays[name], float)) for name in sorted(arrays)}
+    )
+
+
+def same_numbers(first: Outline, second: Outline) -> bool:
+    """Whether two outlines have the same constants, as far as both tell."""
+    if not agree(first["numbers"], second["numbers"]):
+        return False
+    if "fine" not in first or "fine" not in second:
+        return True
+    fine = np.array([first["fine"], second["fine"]])
+    fine[..., 2] *= fine[..., 2].all(axis=0)  # Rounding may have made only one of them whole.
+    return agree(*fine)
 
 
 def program_outline(program: Program) -> Outline:
@@ -50,9 +72,7 @@ def program_outline(program: Program) -> Outline:
 
 def sketch(values: Any, rounding: float = _ROUNDING) -> Sketch:
     """Two weighted sums of an array, one of its values that are not finite, and a tolerance."""
-    array = np.asarray(jax.random.key_data(values) if is_key(values) else values)
-    if array.dtype.kind == "c":
-        array = np.stack([array.real, array.imag])
+    array = _real(values)
     epsilon = float(np.finfo(np.float32 if array.dtype == np.float32 else float).eps)
     if array.size == 1 and math.isfinite(x := float(array.item())):  # As most constants are.
         return x, x, 0.0, abs(x) * (rounding + 8 * epsilon)
@@ -71,6 +91,35 @@ def sketch(values: Any, rounding: float = _ROUNDING) -> Sketch:
             largest = max(largest, float(extent))
     first, second, odd = np.nan_to_num(sums).tolist()
     return first, second, odd, largest * (rounding + 8 * epsilon * flat.size**0.5)
+
+
+def _sketches(values: Any) -> Sketch:
+    """A `sketch`, whose tolerance goes by the largest element, and one that sees the others.
+
+    The second is of the array with its large elements drawn in. Whole numbers are taken never to
+    have been rounded, so its third figure is their checksum, or else zero.
+    """
+    flat = _real(values).reshape(-1)
+    if flat.size == 1 and not abs(flat.item()) > 1e6:  # As most constants are.
+        return *sketch(values), 0, 0, 0, 0
+    if flat.dtype.kind not in "iu":
+        flat = flat.astype(np.float32 if flat.dtype == np.float32 else float, copy=False)
+    with np.errstate(all="ignore"):
+        sizes = np.abs(flat[:: flat.size // 1024 + 1], dtype=float)
+        usual = min(np.quantile(np.append(sizes[sizes > 0], 1), 0.5, method="lower"), 1)
+        is_whole = (
+            flat.dtype.kind in "iu" or ((np.abs(flat) < 2**53) & (flat == np.rint(flat))).all()
+        )
+        checksum = 1 + zlib.crc32(flat.astype(np.int64).data) if is_whole else 0
+        # A power of two, so that rounding in the data does not change it.
+        unit = max(2.0 ** math.floor(math.log2(usual) + 1 / math.pi), 1e-30)
+        first, second, _, tolerance = sketch(np.arcsinh(flat / unit))
+    return *sketch(values), first, second, checksum, tolerance
+
+
+def _real(values: Any) -> np.ndarray:
+    array = np.asarray(jax.random.key_data(values) if is_key(values) else values)
+    return np.stack([array.real, array.imag]) if array.dtype.kind == "c" else array
 
 
 def agree(first: np.ndarray, second: np.ndarray) -> bool:
@@ -119,7 +168,7 @@ class _Walk:
         found: dict[Node, str] = {}
         for node in graph.ancestors(outputs):
             if node.op == "constant" or node in data:
-                number = self._number(sketch(data.get(node, node.value)))
+                number = self._number(_sketches(data.get(node, node.value)))
                 found[node] = _digest(_type(node), number)
             elif node.op == "variable":
                 found[node] = _digest(_type(node), "input", inputs.get(node, node.params["name"]))
@@ -134,13 +183,13 @@ class _Walk:
     def parameter(self, value: Any, has_bodies: bool) -> Any:
         if isinstance(value, tuple | list):
             return [self.parameter(item, has_bodies) for item in value]
-        if isinstance(value, np.ndarray | np.floating | float):
-            return "number", self._number(sketch(value))
+        if isinstance(value, np.ndarray | jax.Array | np.floating | float):
+            return "number", self._number(_sketches(value))
         if value is None or isinstance(value, int | str | np.generic | np.dtype | enum.Enum):
             return str(value)
-        if "Jaxpr" in type(value).__name__ and not has_bodies:
-            return re.sub(r"0x[0-9a-f]+", "", str(value))
-        return type(value).__name__
+        if isinstance(value, _PLACES) or (has_bodies and isinstance(value, Jaxpr | ClosedJaxpr)):
+            return type(value).__name__
+        return _PASSING.sub("", str(value))
 
     def _number(self, found: Sketch) -> int:
         return self.sketches.setdefault(found, len(self.sketches))

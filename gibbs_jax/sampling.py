@@ -9,25 +9,21 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from gibbs_jax.diagnostics.nested import check_superchains
-from gibbs_jax.diagnostics.running import Running
-from gibbs_jax.diagnostics.sums import Sums
-from gibbs_jax.driver.advancing import Settings, advance
-from gibbs_jax.driver.findings import warn_about
-from gibbs_jax.driver.fingerprint import take_fingerprint
+from gibbs_jax.diagnostics.mixing import check_superchains
+from gibbs_jax.diagnostics.running import Running, Sums
+from gibbs_jax.driver.advancing import Settings, advance, warn_about
 from gibbs_jax.driver.processes import in_step
-from gibbs_jax.driver.programs import as_sampler, names_in, trace_chain
-from gibbs_jax.driver.session import precision
-from gibbs_jax.driver.starting import plain_key
+from gibbs_jax.driver.programs import as_sampler, names_in, precision, trace_chain
+from gibbs_jax.driver.resuming import recipe_for
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Key
 from gibbs_jax.engine.tracing import Chain, check_counts, checked_key
-from gibbs_jax.errors import DensityError
-from gibbs_jax.fit import CHECKPOINT_SECONDS, Fit, Recipe, Seconds
+from gibbs_jax.errors import UnknownSiteError
+from gibbs_jax.fit import CHECKPOINT_SECONDS, Fit
 from gibbs_jax.labels import labels_of
-from gibbs_jax.partials import bound_arguments, innermost
+from gibbs_jax.storage.archive import check_notes
 from gibbs_jax.storage.atomic import PathLike
-from gibbs_jax.storage.fits import check_notes
+from gibbs_jax.storage.record import Seconds
 
 Names = Sequence[str] | str | None
 
@@ -91,7 +87,7 @@ def sample(
 
         chain, stored, summarised = _trace_sites(key, sampler, num_warmup > 0, keep, running)
         nodes, labels = chain.keep.code.outputs, labels_of(sampler.model, sampler.data)
-        superchains = superchains and int(superchains)
+        superchains, recipe = superchains and int(superchains), recipe_for(key, sampler, chain)
         sums = {n: Sums.empty(num_chains, nodes[n].shape, nodes[n].dtype) for n in summarised}
         fit = Fit(
             draws={n: np.empty((num_chains, 0, *nodes[n].shape), nodes[n].dtype) for n in stored},
@@ -111,16 +107,10 @@ def sample(
             superchains=superchains,
             num_requested=int(num_samples),
             notes=notes,
-            recipe=_recipe(key, sampler, chain),
+            recipe=recipe,
         )
-        fit, findings = advance(fit, chain, settings, team, began)
-        try:
-            sampler.check_draws(fit.draws, fit.last_state)
-        except DensityError as error:
-            error.fit = fit
-            error.add_note("The run is not lost: it is this error's `fit`.")
-            raise
-    warn_about(fit, findings, stacklevel=2)
+        fit, problems = advance(fit, chain, recipe.fingerprint, settings, team, began)
+    warn_about(fit, problems, stacklevel=2)
     return fit
 
 
@@ -138,9 +128,9 @@ def _trace_sites(
         chain = trace(None if is_open else sorted(wanted, key=str))
         if not wanted <= chain.keep.code.outputs.keys():  # Such as an observed site with gaps.
             chain = trace(sorted({*wanted, *chain.keep.code.outputs}, key=str))
-    except ValueError as error:  # A sampler knows only of `keep`.
-        if str(error).startswith(tuple(f"keep names {name!r}," for name in named)):
-            raise ValueError(str(error).replace("keep", "running", 1)) from None
+    except UnknownSiteError as error:  # A sampler knows only of `keep`.
+        if error.site in named:
+            raise UnknownSiteError(error.site, error.known, "running") from None
         raise
     sites = list(chain.keep.code.outputs)
     if running is True:
@@ -148,19 +138,3 @@ def _trace_sites(
     if stored is None:
         stored = tuple(name for name in sites if name not in named)
     return chain, [name for name in sites if name in stored], [n for n in sites if n in named]
-
-
-def _recipe(key: Any, sampler: Any, chain: Chain) -> Recipe:
-    function, name = innermost(sampler.model), None
-    options: dict[str, Any] = {"init": {}, "textbook": False}
-    if function is not None:
-        function = function if hasattr(function, "__qualname__") else type(function)
-        name, options = f"{function.__module__}:{function.__qualname__}", sampler.options
-    return Recipe(
-        *plain_key(key),
-        model_name=name,
-        overriding=[name for name in bound_arguments(sampler.model) if name in sampler.data],
-        init={site: np.array(value, float) for site, value in options["init"].items()},
-        textbook=bool(options["textbook"]),
-        fingerprint=take_fingerprint(sampler, chain),
-    )
