@@ -18,6 +18,7 @@ from gibbs_jax.analysis.operations import (
     broadcast,
     moved,
     rearranged,
+    reshape,
     steering,
 )
 from gibbs_jax.engine.folding import fold
@@ -119,11 +120,10 @@ def _rule(node: Node, found: dict[Node, list[Node]]) -> Reach:
         return _mixed(node, found, [params["axis"]])
     if op in _MATRIX_OPS:
         return _mixed(node, found, [-2, -1])
-    if op == "scan" and _is_elementwise_loop(node):
-        shape = node.aval[0].shape
-        return _merged([broadcast(slot, shape) for x in node.inputs for slot in found[x]])
+    if op == "scan":
+        return _looped(node, found)
     if op == "item" and node.inputs[0].op == "scan":
-        return found[node.inputs[0]]
+        return [broadcast(slot, node.shape) for slot in found[node.inputs[0]]]
     if op == "custom_jvp_call":
         return []  # Each of its results looks inside.
     if op == "item" and (whole := node.inputs[0]).op == "custom_jvp_call":
@@ -135,16 +135,22 @@ def _rule(node: Node, found: dict[Node, list[Node]]) -> Reach:
     return None
 
 
-def _is_elementwise_loop(node: Node) -> bool:
-    """Whether a scan only iterates a formula on each element, as some special functions do."""
-    (_, carry, slices), (after, ys) = scan_body(node)
-    if ys or len({x.shape for x in carry}) != 1 or any(x.shape for x in slices):
-        return False
-    count = len(node.inputs) - len(slices)
-    arguments, series = node.inputs[:count], node.inputs[count:]
-    aligned = all(x.shape in ((), carry[0].shape) for x in arguments)
-    steps = (x for x in ancestors(after) if any(source.shape for source in x.inputs))
-    return aligned and all(x.known for x in series) and all(x.op in ELEMENTWISE for x in steps)
+def _looped(node: Node, found: dict[Node, list[Node]]) -> Reach:
+    """The reach of a scan that follows each element by itself, such as each animal's history."""
+    (fixed, carry, slices), (after, ys) = scan_body(node)
+    if len({x.shape for x in [*carry, *ys]}) != 1:
+        return None
+    shape = [*carry, *ys][0].shape
+    steps = (x for x in ancestors([after, ys]) if any(source.shape for source in x.inputs))
+    aligned = all(x.shape in ((), shape) for x in [*fixed, *slices])
+    if not aligned or not all(x.op in ELEMENTWISE for x in steps):
+        return None
+    slots = []
+    for inner, source in zip([*fixed, *carry, *slices], node.inputs, strict=True):
+        if (reach := _across(found[source], [0] if inner in slices else [])) is None:
+            return None
+        slots += [broadcast(reshape(slot, inner.shape), shape) for slot in reach]
+    return _merged(slots)
 
 
 def _known(ids: np.ndarray) -> Node:

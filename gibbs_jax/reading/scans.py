@@ -105,7 +105,17 @@ class _Scan:
 
     def _recur(self, carry: Sequence[Node]) -> None:
         """Keep a true recursion as a loop that only yields its carry before each step."""
-        updates = [self.update[x] for x in carry]
+        updates, shapes = [self.update[x] for x in carry], {x.shape for x in carry}
+
+        def is_input(node: Node) -> bool:
+            """A value like the carry that needs no loop, such as this step's row of a site."""
+            free = node.variables.isdisjoint(carry) and not node.variables.isdisjoint(self.series)
+            return free and not isinstance(node.aval, tuple) and node.shape in shapes
+
+        inputs = list(filter(is_input, graph.ancestors(updates, is_leaf=is_input)))
+        slices = [graph.variable(node) for node in inputs]
+        self.series.update(zip(slices, self._mapped(inputs), strict=True))
+        updates = graph.replace(updates, dict(zip(inputs, slices, strict=True)))
         fixed, series = self._used(updates)
 
         def loop(first: list, fixed_values: list, series_values: list) -> list:

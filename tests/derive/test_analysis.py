@@ -88,6 +88,21 @@ def test_reach_names_every_element_that_matters():
     assert narrow > 80
 
 
+@pytest.mark.parametrize("mixes", [False, True])
+def test_reach_follows_each_column_of_a_loop_unless_it_mixes_them(mixes):
+    def step(carry, row):
+        return (carry[::-1] if mixes else carry) * row, carry
+
+    x = graph.variable(np.zeros((4, 3)))
+    (reach,) = reaches([graph.trace(lambda x: jax.lax.scan(step, x[0], x)[1], x)], [x])
+    if mixes:
+        assert reach is None
+    else:
+        np.testing.assert_array_equal(
+            np.sort(fold(reach, {}), 0)[:, -1], np.arange(12).reshape(4, 3)
+        )
+
+
 def test_algebra_keeps_values_and_signs_hold():
     rng = np.random.default_rng(0)
     ranges = {Sign.POSITIVE: (0.2, 3), Sign.POSITIVE | Sign.UNIT: (0.1, 0.9), Sign.UNKNOWN: (-2, 2)}
