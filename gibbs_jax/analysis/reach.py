@@ -172,15 +172,23 @@ def _merged(slots: list[Node]) -> Reach:
     slots = list(dict.fromkeys(slots))
     known = [slot for slot in slots if slot.known]
     if len(known) > 1:
-        arrays = [fold(slot) for slot in known]
+        arrays = _compact(known)
         if all(np.array_equal(arrays[0], other) for other in arrays[1:]):
             known = known[:1]
         elif (distinct := _distinct(np.stack(arrays, axis=-1))) is None:
             return None
         else:
-            known = distinct
+            known = [broadcast(slot, known[0].shape) for slot in distinct]
     slots = known + [slot for slot in slots if not slot.known]
     return slots if len(slots) <= MAX_SLOTS else None
+
+
+def _compact(slots: Sequence[Node]) -> list[np.ndarray]:
+    """The values of known slots, with length 1 along each axis on which they all only repeat."""
+    arrays = fold(list(slots))
+    steps = zip(*(array.strides for array in arrays), strict=True)
+    index = tuple(slice(None if any(strides) else 1) for strides in steps)
+    return [array[(*index, ...)] for array in arrays]
 
 
 def _distinct(ids: np.ndarray) -> Reach:
@@ -204,10 +212,11 @@ def _across(slots: list[Node], axes: Sequence[int] | None) -> Reach:
         return slots
     if not is_known(slots):
         return None
-    kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
-    last = range(len(shape) - len(axes), len(shape))
-    arrays = [np.moveaxis(fold(slot), axes, last).reshape(*kept, -1) for slot in slots]
-    return _distinct(np.concatenate(arrays, axis=-1))
+    arrays, last = _compact(slots), range(len(shape) - len(axes), len(shape))
+    kept, small = ([1 if k in axes else n for k, n in enumerate(x)] for x in (shape, arrays[0].shape))
+    arrays = [np.moveaxis(array, axes, last).reshape(*small, -1) for array in arrays]
+    distinct = _distinct(np.concatenate(arrays, axis=-1))
+    return distinct and [broadcast(slot, kept) for slot in distinct]
 
 
 def _mixed(node: Node, found: dict[Node, list[Node]], *mixed_axes: Sequence[int] | None) -> Reach:
