@@ -213,7 +213,9 @@ def _across(slots: list[Node], axes: Sequence[int] | None) -> Reach:
     if not is_known(slots):
         return None
     arrays, last = _compact(slots), range(len(shape) - len(axes), len(shape))
-    kept, small = ([1 if k in axes else n for k, n in enumerate(x)] for x in (shape, arrays[0].shape))
+    kept, small = (
+        [1 if k in axes else n for k, n in enumerate(x)] for x in (shape, arrays[0].shape)
+    )
     arrays = [np.moveaxis(array, axes, last).reshape(*small, -1) for array in arrays]
     distinct = _distinct(np.concatenate(arrays, axis=-1))
     return distinct and [broadcast(slot, kept) for slot in distinct]

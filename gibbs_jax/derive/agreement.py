@@ -15,12 +15,14 @@ import numpy as np
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import apply, fold
 from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.staging import working_bytes
 from gibbs_jax.errors import DensityError
 from gibbs_jax.problem.model import Model, Site, Term
 from gibbs_jax.reading.validation import trial_point
 
 _NEGLIGIBLE = 1e-3  # in a log density, which is a tenth of a percent in a probability
 _MANY_ELEMENTS = 100_000  # from which two points must do instead of three
+_SPARE_BYTES = 2**28
 _TRIALS, _MARGIN = 4, 100  # of rounding made worse on purpose, and over the worst that it did
 
 
@@ -47,7 +49,7 @@ def check_density(
         for place in dict.fromkeys(term.place for term in theirs):
             logs = [[t.log for t in terms if t.place == place] for terms in (theirs, ours)]
             used = frozenset().union(*(log.variables for side in logs for log in side))
-            if used and used <= variables and graph.is_concrete(logs):
+            if used and used <= variables and graph.is_concrete(logs) and _is_affordable(*logs):
                 pairs.append((place, other, used, logs))
     count = 2 if sum(term.log.size for term in model.terms) > _MANY_ELEMENTS else 3
     points = list(_points(model.sites, draws, last_state, count))
@@ -61,6 +63,12 @@ def check_density(
                     "The draws cannot be trusted. This is a fault in gibbs_jax: please report it, "
                     "and meanwhile write the site in another way."
                 )
+
+
+def _is_affordable(theirs: Sequence[Node], ours: Sequence[Node]) -> bool:
+    """Not where NumPyro's formula would need far more memory than the run did."""
+    needed, used = (working_bytes(graph.ancestors(logs)) for logs in (theirs, ours))
+    return needed <= max(_SPARE_BYTES, 16 * used)
 
 
 def _points(

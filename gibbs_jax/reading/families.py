@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeGuard, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import betaln
+from jax.scipy.special import betaln, i0e, logsumexp
 
 from gibbs_jax.analysis import matrices, odds
 from gibbs_jax.analysis.algebra import Exponent, log, log1m, log_ndtr, power, softplus
@@ -328,3 +328,21 @@ def inverse_wishart(x: Node, concentration: Node, scale_tril: Node) -> Parts:
     value, scale = matrices.from_matrix(x), matrices.from_factor(scale_tril)
     measure = value.log_determinant() * (-0.5 * (x.shape[-1] + 1))
     return [*_wishart(value.inverse(), concentration, scale.inverse()), measure]
+
+
+def log_sine_normaliser(concentrations: Array, correlation: Array) -> Array:
+    """Of the sine model on a torus, whose two concentrations a and b lie along the first axis.
+
+    It is 4 pi^2 times the sum of choose(2m, m) (correlation^2 / 4ab)^m I_m(a) I_m(b) over m < 50,
+    as in NumPyro. The ratios I_m(x) / (x I_m-1(x)) obey a recurrence that is stable downwards.
+    """
+    squares, top = concentrations**2, 60
+    ratios = [1 / (top - 0.5 + jnp.sqrt(top**2 + squares))]
+    for m in range(top - 1, 0, -1):
+        ratios.insert(0, 1 / (2 * m + squares * ratios[0]))
+    m = np.arange(1, 50)
+    square = jnp.maximum(correlation**2, jnp.finfo(correlation.dtype).tiny)
+    steps = jnp.log(jnp.stack(ratios[:49], -1)).sum(0) + np.log(1 - 0.5 / m)
+    terms = jnp.cumsum(steps + jnp.log(square)[..., None], -1)
+    first = (jnp.log(i0e(concentrations)) + concentrations).sum(0) + 2 * math.log(2 * math.pi)
+    return first + jnp.logaddexp(0, logsumexp(terms, -1))

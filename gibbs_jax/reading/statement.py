@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ from numpyro.distributions import constraints
 
 from gibbs_jax import internals, random
 from gibbs_jax.problem.place import Place
-from gibbs_jax.reading.families import FAMILIES, SOMETIMES, parameter_names
+from gibbs_jax.reading.families import FAMILIES, SOMETIMES, log_sine_normaliser, parameter_names
 
 _TRUNCATED = ("LeftTruncated", "RightTruncated", "TwoSidedTruncated")
 _STATIC = {"static": True}
@@ -159,7 +160,18 @@ def _real(array: Any) -> jax.Array:
 
 def _log_prob(fn: Any, value: jax.Array, kind: str) -> jax.Array:
     """The statement's own support gets a guard. Only the distributions inside it check theirs."""
-    return internals.without_own_check(fn).log_prob(_typed(value, kind))
+    return internals.without_own_check(_with_short_series(fn)).log_prob(_typed(value, kind))
+
+
+def _with_short_series(fn: Any) -> Any:
+    """NumPyro sums a million terms for each row of this normaliser, which takes gigabytes."""
+    fn = copy.copy(fn)
+    parts = {name: x for name, x in vars(fn).items() if isinstance(x, dist.Distribution)}
+    vars(fn).update({name: _with_short_series(part) for name, part in parts.items()})
+    if type(fn) is dist.SineBivariateVonMises:
+        concentrations = jnp.stack([_real(fn.phi_concentration), _real(fn.psi_concentration)])
+        fn.norm_const = log_sine_normaliser(concentrations, _real(fn.correlation))
+    return fn
 
 
 def _typed(value: Any, kind: str) -> jax.Array:

@@ -1,6 +1,7 @@
 """Models that are easy to read as another model. The answers are worked out without our code."""
 
 import threading
+import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +22,7 @@ from gibbs_jax.engine.folding import fold
 from gibbs_jax.errors import ModelWarning
 from gibbs_jax.problem.density import environment
 from gibbs_jax.problem.model import log_density
+from gibbs_jax.reading.families import log_sine_normaliser
 from gibbs_jax.reading.reader import read_model
 
 Y = np.array([0.3, 1.2, 0.8, 2.0])
@@ -401,3 +403,24 @@ def test_a_masked_parent_of_unmasked_children_is_warned_of(known_put_in):
         read_model(model, {}, ())
     texts = [str(each.message) for each in caught if each.category is ModelWarning]
     assert [text[:12] for text in texts] == ([] if known_put_in else ["Site 'alive'"])
+
+
+def test_sine_normaliser_is_numpyros():
+    a, b, weight = np.meshgrid([1e-3, 0.7, 40, 300, 5000], [2.0, 90], [0, 0.5, 0.99, 1.5])
+    law = dist.SineBivariateVonMises(0, 0, a, b, weighted_correlation=weight, validate_args=False)
+    found = jax.jit(log_sine_normaliser)(np.stack([a, b]), weight * np.sqrt(a * b))
+    np.testing.assert_allclose(found, jax.jit(lambda: law.norm_const)(), rtol=0, atol=1e-4)
+
+
+def test_long_series_for_each_row_take_little_memory_to_plan():
+    def model():
+        rates = sample("rates", dist.HalfNormal().expand([2]))
+        rate = rates[sample("z", dist.Bernoulli(0.5).expand([100]))]
+        series = rate[:, None, None] * np.arange(1000.0) + np.arange(200.0)[:, None]
+        factor("f", jnp.sin(series).sum((1, 2)))
+
+    tracemalloc.start()
+    gj.derive(model)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * 1000 * 200  # One byte for each term.
