@@ -165,6 +165,10 @@ def is_in_scan(site: Site) -> bool:
     return "_scan_current_index" in site["infer"]
 
 
+def runs_scan(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "scan_wrapper"
+
+
 def applies_obs_mask(frame: FrameType) -> bool:
     """Whether a frame is that in which NumPyro splits a site with an `obs_mask` in two."""
     return frame.f_code is sys.modules["numpyro.primitives"]._masked_observe.__code__

@@ -144,7 +144,7 @@ class Recorder:
         return Recording(statements, deterministic, order, empty)
 
     def run(self, values: Mapping[str, Any], invent: bool = False) -> dict[str, Any]:
-        surroundings = _Surroundings()
+        surroundings, stacked = _Surroundings(), {}
 
         def value_of(site: dict[str, Any]) -> Any:
             frames = list(traceback.walk_stack(inspect.currentframe()))
@@ -157,6 +157,8 @@ class Recorder:
                 return None
             if internals.is_in_scan(site):
                 site["fn"] = internals.fit_for_stacking(site["fn"])
+                depth = sum(internals.runs_scan(frame) for frame, _ in frames)
+                stacked[place.name] = _ndim(site) + depth
             if site["value"] is not None:
                 _check_observed(site, place)
             elif any(internals.applies_obs_mask(frame) for frame, _ in frames):
@@ -186,6 +188,12 @@ class Recorder:
             surroundings,
         ):
             self.model(**self.data)
+        for name, ndim in stacked.items():
+            if name in sites and _ndim(sites[name]) > ndim:
+                raise self.places[name].error(
+                    "NumPyro's scan stacks this distribution along the wrong axes.",
+                    "Return its parameters from the scan, and declare the site after it.",
+                )
         return sites
 
     @contextlib.contextmanager
@@ -287,6 +295,11 @@ def _statement_among(frames: Any) -> Place | None:
         if found and _is_users(frame.f_code.co_filename):
             return Place(found[1], _line([(frame, number)]))
     return None
+
+
+def _ndim(site: Mapping[str, Any]) -> int:
+    """The axes of a site's distribution or of its value, whichever has more."""
+    return max(len(site["kwargs"]["sample_shape"] + site["fn"].shape()), np.ndim(site["value"]))
 
 
 def _is_point_mass(site: Mapping[str, Any]) -> bool:

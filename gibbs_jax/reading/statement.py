@@ -97,7 +97,9 @@ def read_statement(
     value = given = jnp.asarray(site["value"])
     if type(base) is dist.IntervalCensoredDistribution:
         value = given = _with_both_ends(base, given)
-    support = base.support
+    if (support := base.support) is None:
+        remedy = "Give it a `support`, or write it outside `scan`, which may have lost that."
+        raise place.error(f"its {_family(base)} has no support.", remedy)
     if observed and mask is not None and base.event_shape != (0,):
         with contextlib.suppress(NotImplementedError):
             like = jnp.broadcast_to(given, jnp.broadcast_shapes(given.shape, base.shape()))
@@ -181,7 +183,7 @@ def _typed(value: Any, kind: str) -> jax.Array:
 def _reference(site: Mapping[str, Any], kind: str) -> jax.Array | None:
     try:
         log_prob = site["fn"].log_prob(_typed(site["value"], kind))
-    except (TypeError, ValueError, IndexError):  # A formula of ours may take what NumPyro cannot.
+    except Exception:  # A formula of ours may take what NumPyro cannot.
         return None
     return log_prob if site["scale"] is None else site["scale"] * log_prob
 
@@ -211,7 +213,9 @@ def _checked_parameters(fn: Any, parameters: Mapping[str, Any]) -> tuple[tuple, 
         if value is None or trivial or constraints.is_dependent(constraint):
             continue
         if constraint.event_dim < 2:  # An invalid matrix gives a NaN density.
-            valid[name] = jnp.asarray(constraint(jnp.asarray(value)))
+            holds = jnp.asarray(constraint(jnp.asarray(value)))
+            inner = range(len(fn.batch_shape), holds.ndim) if fn.event_dim else ()
+            valid[name] = holds.all(inner) if inner else holds
             rules.append((name, _named(constraint), not constraint.event_dim))
     return tuple(rules), valid
 

@@ -11,6 +11,16 @@ EXCUSED = {
     "Delta": "has no value of its own; see test_meaning.py",
     "Unit": "is what `factor` makes, which the wrapper 'jit' uses",
 }
+_SCANS = ("scan", "plate in scan")
+_BATCHES = ("latent", "batch", "expand", "event", "mask", "scale", "missing", "scan", "jit")
+# Where NumPyro's own density fails or mixes up axes. Reading may then fail too, but not mislead.
+BEYOND_NUMPYRO = {
+    **dict.fromkeys(["GaussianCopulaBeta", "Levy", "MatrixNormal", "SineSkewed"], _SCANS),
+    "GaussianStateSpace": ("batch", "expand", "jit"),
+    "MultivariateStudentT": ("batch",),
+    "ZeroSumNormal": _BATCHES,
+    "_HurdleNegativeBinomial2": _SCANS,
+}
 V = np.array([0.5, -0.4, 0.9])
 SIMPLEX, COUNTS = np.array([0.2, 0.5, 0.3]), np.array([1, 0, 3])
 MATRIX = np.array([[1.0, 0.3, 0.1], [0.3, 1.0, -0.2], [0.1, -0.2, 1.0]])

@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import factor, handlers, plate, sample
 from numpyro.contrib.control_flow import scan
-from reading.laws import EXCUSED, LAWS, numpyros
+from reading.laws import BEYOND_NUMPYRO, EXCUSED, LAWS, numpyros
 
 from gibbs_jax.derive.agreement import check_density
 from gibbs_jax.engine.folding import fold
@@ -116,7 +116,9 @@ def test_density(name, wrapper):
     with jax.enable_x64(True):
         try:
             read = read_model(model, {}, ["a", "s", "y", "y_missing"])
-        except ValueError as error:
+        except Exception as error:
+            if wrapper in BEYOND_NUMPYRO.get(name, ()):
+                pytest.skip("NumPyro cannot do this")
             refusals = {"latent": "cannot be updated", "missing": "cannot be partly missing"}
             assert wrapper in refusals and refusals[wrapper] in str(error), error
             return
