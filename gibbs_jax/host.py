@@ -1,7 +1,8 @@
-"""What this process has of its host: cores, memory and Ctrl-C."""
+"""What this process has of its host: cores, memory, Ctrl-C and a folder of its own."""
 
 import os
 import signal
+import stat
 import sys
 import threading
 from collections.abc import Iterator
@@ -57,6 +58,32 @@ def finishing() -> Iterator[None]:
         yield
     if pressed.is_set():
         raise KeyboardInterrupt
+
+
+def private_folder(path: str | os.PathLike[str]) -> Path:
+    """Make a folder if need be, and raise unless only this user can change what it holds."""
+    folder = Path(path).expanduser().resolve()
+    for place in reversed([folder, *folder.parents]):
+        if not place.is_dir():
+            place.mkdir(mode=0o700, exist_ok=True)
+    if sys.platform == "win32":  # Its modes say nothing of who may write.
+        return folder
+    is_closed = not folder.stat().st_mode & (stat.S_IXGRP | stat.S_IXOTH)
+    for place in (folder, *folder.parents, *folder.iterdir()):
+        status, writers = place.lstat(), stat.S_IWGRP | stat.S_IWOTH
+        if (
+            place != folder and status.st_gid == os.getegid()
+        ):  # Many systems give each user a group.
+            writers = stat.S_IWOTH
+        # In a sticky folder such as /tmp, nobody can replace what another owns.
+        is_sticky = place in folder.parents and status.st_mode & stat.S_ISVTX
+        is_safe = is_sticky or (place.parent == folder and is_closed)
+        if status.st_uid not in (0, os.geteuid()) or (status.st_mode & writers and not is_safe):
+            raise PermissionError(
+                f"Other users can write to {place}, and so could have code run from {folder}. "
+                "Name a new folder that only you can write to."
+            )
+    return folder
 
 
 def _proc_bytes(path: str, name: str) -> int:

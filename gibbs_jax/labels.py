@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 NAMES_SHOWN = 12
 
@@ -52,6 +52,13 @@ def listed(names: Iterable[Any]) -> str:
     names = [repr(name) for name in names]
     more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(names[:NAMES_SHOWN]) + more
+
+
+@runtime_checkable
+class Labelled(Protocol):
+    """A model that says what its sites are called."""
+
+    def labels(self, **data: Any) -> Labels: ...
 
 
 def labels_of(model: Callable[..., Any] | None, data: Mapping[str, Any]) -> Labels:

@@ -1,22 +1,23 @@
-"""Running a batch in parts that fit in memory, and summarising each."""
+"""Running a batch in parts that fit in memory, and the summaries of each member that result."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from gibbs_jax.batch.members import Members
-from gibbs_jax.batch.preparing import for_each_member
-from gibbs_jax.batch.programs import Template
-from gibbs_jax.batch.result import STATISTICS, Batch, has_mixed, summarized
-from gibbs_jax.diagnostics.convergence import rhat_limit
+from gibbs_jax.batch.programs import Template, for_each_member
+from gibbs_jax.diagnostics.elements import element_names, over_blocks, standardized
+from gibbs_jax.diagnostics.mixing import Mixing, quantile
+from gibbs_jax.diagnostics.summary import QUANTILES
+from gibbs_jax.driver.compiler import Pool
 from gibbs_jax.driver.processes import Team
-from gibbs_jax.driver.programs import moving_sites, step_stats
-from gibbs_jax.driver.session import runner_for
-from gibbs_jax.driver.threads import Pool
+from gibbs_jax.driver.programs import step_stats
+from gibbs_jax.driver.runner import runner_for
+from gibbs_jax.driver.verdict import Judge
 from gibbs_jax.engine.compiling import default_platform
 from gibbs_jax.engine.state import is_float, nbytes
 from gibbs_jax.engine.step import counts, doubts
@@ -24,9 +25,82 @@ from gibbs_jax.engine.tracing import MAX_ITERATIONS
 from gibbs_jax.host import available_memory
 from gibbs_jax.labels import Labels
 
+if TYPE_CHECKING:
+    import pandas
+
+STATISTICS = ("mean", "sd", *QUANTILES, "ess_bulk", "rhat")
+Statistics = dict[str, np.ndarray]
 # The memory of the members that run together. An accelerator needs many chains to be busy.
 _CPU_BYTES, _ACCELERATOR_BYTES = 2**27, 2**32
 _CPU_CHAINS = 1024  # Enough to fill its groups, and few enough for Ctrl-C to lose little.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """Every member's posterior. `batch["mu"]["mean"]` is shaped (member, ...).
+
+    Attributes:
+        statistics: For each site, its mean, sd, quantiles, bulk ESS and R-hat.
+        draws: For each site, an array shaped (member, chain, draw, ...), if they were kept.
+        stats: What the steps report, such as acceptance rates, shaped (member, chain).
+        converged: Whether `sample` would give no `ConvergenceWarning` for each member's chains.
+        failed: Whether a member found no start or turned NaN. Its figures are then NaN.
+        interrupted: Whether Ctrl-C left out the later members.
+    """
+
+    statistics: dict[str, Statistics]
+    draws: dict[str, np.ndarray]
+    stats: dict[str, np.ndarray]
+    converged: np.ndarray
+    failed: np.ndarray
+    labels: Labels
+    interrupted: bool = False
+
+    def __len__(self) -> int:
+        return len(self.converged)
+
+    def __getitem__(self, site: str) -> Statistics:
+        if site not in self.statistics:
+            raise KeyError(f"No site {site!r} was kept. The sites: {', '.join(self.statistics)}.")
+        return self.statistics[site]
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A pandas data frame with a row for each element of each member."""
+        import pandas
+
+        sites = {site: x for site, x in self.statistics.items() if site not in self.labels.hidden}
+        names = [
+            name
+            for site, own in sites.items()
+            for name in element_names(site, own["mean"].shape[1:], self.labels)
+        ]
+        columns = {
+            name: np.hstack([own[name].reshape(len(self), -1) for own in sites.values()]).ravel()
+            for name in STATISTICS
+        }
+        columns["converged"] = np.repeat(self.converged, len(names))
+        index = pandas.MultiIndex.from_product([range(len(self)), names])
+        return pandas.DataFrame(columns, index.set_names(["member", "variable"]))
+
+    def __repr__(self) -> str:
+        sites = ", ".join(
+            f"{site}{list(own['mean'].shape[1:]) or ''}" for site, own in self.statistics.items()
+        )
+        return f"Batch({len(self):,} members, {self.converged.sum():,} converged: {sites})"
+
+
+def _summarized(draws: np.ndarray) -> Statistics:
+    """The statistics of draws shaped (member, chain, draw, ...), each shaped (member, ...)."""
+    table = over_blocks(_of_block, np.moveaxis(draws, 0, 2))
+    shape = (len(STATISTICS), len(draws), *draws.shape[3:])
+    return dict(zip(STATISTICS, table.reshape(shape), strict=True))
+
+
+def _of_block(series: np.ndarray) -> np.ndarray:
+    mixing, (unit, scale) = Mixing(series), standardized(series)
+    quantiles = (quantile(mixing.ordered, p) for p in QUANTILES.values())
+    sd = scale * unit.std(axis=(1, 2), ddof=1)
+    return np.array([series.mean(axis=(1, 2)), sd, *quantiles, mixing.ess_bulk(), mixing.rhat()])
 
 
 @dataclass(frozen=True)
@@ -50,6 +124,7 @@ class Job:
         template: Template,
         members: Members,
         lengths: Lengths,
+        judge: Judge,
         keeps_draws: bool,
         devices: Sequence[jax.Device] | None,
         team: Team,
@@ -57,7 +132,7 @@ class Job:
     ) -> None:
         self._key, self._template, self._members, self._lengths = key, template, members, lengths
         self._keeps_draws, self._devices, self._pool = keeps_draws, devices, pool
-        self._sites = template.keep.code.outputs
+        self._judge, self._sites = judge, template.keep.code.outputs
         self._size, self.done = team.decide(self._part_size()), 0
 
         count = members.size
@@ -68,8 +143,8 @@ class Job:
             for site, node in self._sites.items()
         }
         self._stats: dict[str, np.ndarray] = {}
-        self._failed = np.zeros(count, bool)
-        self._moving: list[str] = []
+        self._failed, self._converged = np.zeros((2, count), bool)
+        self.doubts: set[str] = set()  # The steps' own messages, about any member.
 
     def run(self) -> Iterator[int]:
         """Yields the number of members' worth of work that each round has done."""
@@ -99,35 +174,31 @@ class Job:
                 ):
                     yield self.done + new * runner.position.iteration // lengths.sweeps
                 last = runner.stacked(lambda group: {**group.state, "_member": []})
-                self._moving, pace = moving_sites(chain), runner.pace
+                pace = runner.pace
             self._record(part, draws, last)
             self.done = part.stop
 
-    def result(self, labels: Labels) -> Batch:
+    def result(self) -> Batch:
         def complete(tree: Any) -> Any:
             return {
                 k: complete(x) if isinstance(x, dict) else x[: self.done] for k, x in tree.items()
             }
 
         statistics, stats = complete(self._statistics), complete(self._stats)
-        failed = self._failed[: self.done]
-        judged = [site for site in self._moving if site not in labels.hidden]
-        elements = self.done * sum(self._sites[site].size for site in judged)
-        converged, limit = ~failed, rhat_limit(self._lengths.chains, max(elements, 1))
-        for site in judged:
-            converged &= has_mixed(statistics[site], self._sites[site].dtype, limit)
-        for name in self._doubted:
-            converged &= stats[name].reshape(self.done, -1).sum(axis=1) == 0
         draws = complete(self._draws) if self._keeps_draws else {}
-        interrupted = self.done < self._members.size
-        return Batch(statistics, draws, stats, converged, failed, labels, interrupted)
+        verdicts = self._converged[: self.done], self._failed[: self.done]
+        return Batch(
+            statistics, draws, stats, *verdicts, self._judge.labels, self.done < self._members.size
+        )
 
     def _record(self, part: slice, draws: dict[str, np.ndarray], last: Any) -> None:
         template, by_member = self._template, (self._size, self._lengths.chains)
         failed = self._failed[part] = last["_broken"].reshape(by_member).any(axis=1)
         inner = template.state["_chain"]
         figures = step_stats(template.sampler.sweep, inner, last["_chain"], len(last["_broken"]))
-        self._doubted = list(doubts(figures))
+        self._converged[part] = self._judge.passes(draws, figures) & ~failed
+        for doubt in doubts(figures).values():
+            self.doubts |= {doubt.message} if doubt.message and doubt.count.any() else set()
         for name, x in counts(figures).items():
             table = np.empty((self._members.size, by_member[1], *x.shape[1:]), x.dtype)
             self._stats.setdefault(name, table)[part] = x.reshape(*by_member, *x.shape[1:])
@@ -135,7 +206,7 @@ class Job:
         for site, values in draws.items():
             if is_float(values):
                 values[failed] = np.nan
-            for name, x in summarized(values).items():
+            for name, x in _summarized(values).items():
                 x[failed] = np.nan
                 self._statistics[site][name][part] = x
 

@@ -1,15 +1,22 @@
-"""The arguments that differ between the members of a batch, as arrays with a member axis."""
+"""The arguments that differ between a batch's members, stacked and checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from gibbs_jax.engine.state import in_default_float
+from gibbs_jax.errors import ModelError, PrecisionError
+from gibbs_jax.labels import Labelled
+from gibbs_jax.partials import bound_arguments
+from gibbs_jax.problem.model import Model
 from gibbs_jax.reading.arguments import snapshot
+from gibbs_jax.reading.reader import read_model
 from gibbs_jax.tables.frames import Frame, as_array, header
 
 Over = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+_MAX_ROUNDING = 1e-3  # of the range of a member's column
 
 
 class Members(NamedTuple):
@@ -28,8 +35,9 @@ class Members(NamedTuple):
         return len(next(iter(self.arrays.values())))
 
     def at(self, place: Any) -> dict[str, np.ndarray]:
-        """Some members' arrays, in the working precision."""
-        return in_default_float({name: x[place, ...] for name, x in self.arrays.items()})
+        """Some members' arrays, in no wider types than JAX now has."""
+        own = {name: x[place, ...] for name, x in self.arrays.items()}
+        return own if jax.config.jax_enable_x64 else in_default_float(own)
 
 
 def pad(arrays: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -160,3 +168,46 @@ def _without_nan(
             "that differ between members. Leave such rows out, or mask them."
         )
     return np.where(gaps, array[~gaps][0], array)
+
+
+def read_member(
+    model: Callable[..., Any], data: Mapping[str, Any], members: Members, number: int
+) -> Model:
+    """Read the model with one member's own data, which names a fault more exactly."""
+    try:
+        return read_model(model, {**data, **members.at(number)}, ())
+    except ValueError as error:
+        raise ModelError(f"Member {number}: {error}") from None
+
+
+def check_priors_are_own(model: Callable[..., Any], members: Members) -> None:
+    """A ready model has taken its priors and its scales from the data that it holds."""
+    bound = bound_arguments(model)
+    if (replaced := [x for x in members.arrays if x in bound]) and isinstance(model, Labelled):
+        raise ModelError(
+            f"This model was built for one data set, and `over` replaces its {replaced[0]!r}. "
+            "Every member would get the default priors and the standardisation of that data set."
+            "\nBuild a model for each and use gj.sample; or, if all are to share the priors in "
+            "model.labels().priors, pass fixed_priors=True. Predictors must then come from "
+            "model.new_data(table)."
+        )
+
+
+def check_data_in_float32(members: Members) -> None:
+    """Members are rounded before the model sees them, so its own centring comes too late."""
+    for name, array in members.arrays.items():
+        if array.dtype != np.float64 or array.ndim < 2 or not array.size:
+            continue
+        with np.errstate(all="ignore"):
+            error = np.abs(array.astype(np.float32) - array).max(axis=1)
+            spread = np.ptp(array, axis=1)
+            # Among many short members, some have nearly equal rows by chance.
+            usual = np.fmax(spread, np.median(spread, axis=0))
+            is_lost = (spread > 0) & (error > _MAX_ROUNDING * usual)
+        if is_lost.any():
+            place = tuple(np.argwhere(is_lost)[0])
+            raise PrecisionError(
+                f"Member {place[0]}: float32 rounds {name!r} by up to {error[place]:.3g}, and its "
+                f"values span only {spread[place]:.3g}. Centre them before passing them in "
+                "`over`, or leave `dtype` at float64."
+            )

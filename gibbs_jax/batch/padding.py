@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from gibbs_jax.batch.guards import read_member
-from gibbs_jax.batch.members import Members
+from gibbs_jax.batch.members import Members, read_member
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.errors import ModelError
+from gibbs_jax.problem.density import Density, densities, environment
 from gibbs_jax.problem.model import Site
 from gibbs_jax.reading.arguments import in_working_precision
 from gibbs_jax.reading.reader import Reader
@@ -139,14 +139,11 @@ class _Reading:
         self.terms, self.sites = read.terms, {site.name: site for site in read.sites}
 
     def at(self, nodes: Any, point: Point) -> Any:
-        return fold(nodes, {self.sites[name].variable: x for name, x in point.items()})
+        return fold(nodes, environment(self.sites.values(), point))
 
-    def height(self, site: str, point: Point) -> tuple[float, float, int]:
-        """The sum of a site's finite log densities, their size, and the count of the others."""
-        logs = self.at([term.log for term in self.terms if term.place.name == site], point)
-        flat = np.concatenate([np.zeros(0), *map(np.ravel, logs)])
-        finite = flat[np.isfinite(flat)]
-        return finite.sum(), np.abs(finite).sum(), len(flat) - len(finite)
+    def density(self, site: str, point: Point) -> Density:
+        terms = (term for term in self.terms if term.place.name == site)
+        return densities(terms, environment(self.sites.values(), point)).get(site, Density())
 
 
 def _paired_points(
@@ -179,7 +176,7 @@ def _same_likelihood(
 ) -> bool:
     """Whether the two log likelihoods differ by a constant."""
     first, second = (
-        np.array([reading.height(site, pair[side]) for pair in points])
+        np.array([reading.density(site, pair[side]) for pair in points])
         for side, reading in enumerate((short, long))
     )
     gaps, sizes = second[:, 0] - first[:, 0], first[:, 1] + second[:, 1]

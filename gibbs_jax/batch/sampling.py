@@ -2,8 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,27 +11,34 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from gibbs_jax.batch import guards
-from gibbs_jax.batch.job import Job, Lengths
-from gibbs_jax.batch.members import Members, Over, stacked
+from gibbs_jax.batch.job import Batch, Job, Lengths
+from gibbs_jax.batch.members import (
+    Members,
+    Over,
+    check_data_in_float32,
+    check_priors_are_own,
+    read_member,
+    stacked,
+)
 from gibbs_jax.batch.padding import check_gaps, check_padding
-from gibbs_jax.batch.preparing import for_each_member
-from gibbs_jax.batch.programs import Template
-from gibbs_jax.batch.result import Batch
+from gibbs_jax.batch.programs import Template, for_each_member
 from gibbs_jax.derive.sampler import DerivedSampler, derive
 from gibbs_jax.driver.advancing import progress_bar
+from gibbs_jax.driver.compiler import Pool
+from gibbs_jax.driver.phase import NaNError
 from gibbs_jax.driver.processes import in_step
 from gibbs_jax.driver.programs import names_in, precision
-from gibbs_jax.driver.threads import Pool
+from gibbs_jax.driver.verdict import Judge, warn
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Key, Step
 from gibbs_jax.engine.tracing import check_counts, check_length, checked_key
-from gibbs_jax.errors import ConvergenceWarning, ModelError
+from gibbs_jax.errors import ModelError, PrecisionError
 from gibbs_jax.host import available_cores
 from gibbs_jax.labels import labels_of
 from gibbs_jax.partials import bound_arguments
 from gibbs_jax.reading.arguments import describe
 from gibbs_jax.reading.given import arguments_for
+from gibbs_jax.sampling import sample
 from gibbs_jax.tables.frames import header
 
 _LONG_WARMUP = 2_000_000  # sweeps over all chains
@@ -89,8 +96,8 @@ def sample_batch(
         key, members = checked_key(key), stacked(over, mask)
         data = _shared(model, data, members, mask)
         if not fixed_priors:
-            guards.check_priors_are_own(model, members)
-        guards.read_member(model, data, members, 0)
+            check_priors_are_own(model, members)
+        first = read_member(model, data, members, 0)
         check_padding(model, data, members, mask)
         check_gaps(model, data, members, mask)
 
@@ -105,31 +112,31 @@ def sample_batch(
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         (valid,) = for_each_member(template.member, [template.valid], pool)(members.at(slice(None)))
         if not valid.all():
-            guards.read_member(model, data, members, int(valid.argmin()))
+            read_member(model, data, members, int(valid.argmin()))
             raise ModelError(f"Member {valid.argmin()}: its data do not fit the model.")
 
         def check_precision(number: int) -> None:
             own = {name: x[number, ...] for name, x in members.arrays.items()}
-            guards.check_float32(number, derived(own), lengths.warmup)
+            _check_float32(number, derived(own), lengths.warmup)
 
         if np.dtype(dtype) == np.float32:
-            guards.check_data_in_float32(members)
-            check_precision(guards.farthest((x, None) for x in members.arrays.values()))
-        job = Job(key, template, members, lengths, draws, devices, team, pool)
+            check_data_in_float32(members)
+            check_precision(_farthest((x, None) for x in members.arrays.values()))
+        labels = labels_of(model, data | members.at(0))
+        # Priors and notes in words would be those of the first member.
+        labels = replace(labels, priors=labels.priors if fixed_priors else {}, notes=())
+        judge = Judge(template.keep.code.outputs, first, init or {}, labels)
+        job = Job(key, template, members, lengths, judge, draws, devices, team, pool)
         try:
             with progress_bar(members.size, progress and team.leads, "members") as show:
                 show("Sampling", job.run())
         except KeyboardInterrupt:
             if not job.done:
                 raise
-        labels = labels_of(model, data | members.at(0))
-        # Priors and notes in words would be those of the first member.
-        batch = job.result(replace(labels, priors=labels.priors if fixed_priors else {}, notes=()))
+        batch = job.result()
         if np.dtype(dtype) == np.float32:
-            check_precision(
-                guards.farthest((x["mean"], x["sd"]) for x in batch.statistics.values())
-            )
-    _warn_about(batch)
+            check_precision(_farthest((x["mean"], x["sd"]) for x in batch.statistics.values()))
+    _warn_about(batch, sorted(job.doubts))
     return batch
 
 
@@ -165,18 +172,43 @@ def _template(model: Any, derived: Any, members: Members, is_long: bool, names: 
     return template
 
 
-def _warn_about(batch: Batch) -> None:
+def _farthest(arrays: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> int:
+    """The member with values farthest from zero, for their spread, where rounding hurts most.
+
+    Each pair holds values and spreads, shaped (member, ...). Data stand for their own spread.
+    """
+    worst = []
+    for values, spread in arrays:
+        flat = values.reshape(len(values), -1).astype(float)
+        scale = flat.std(axis=1, keepdims=True) if spread is None else spread.reshape(flat.shape)
+        with np.errstate(all="ignore"):
+            worst.append(np.nanmax(np.where(scale > 0, np.abs(flat) / scale, 0), 1, initial=0))
+            if spread is not None:  # A site that never moves may be lost in rounding altogether.
+                worst[-1] += np.all(scale == 0, axis=1) * np.abs(flat).max(axis=1, initial=0) * 1e6
+    return int(np.nan_to_num(np.max(worst, axis=0)).argmax())
+
+
+def _check_float32(number: int, sampler: DerivedSampler, num_warmup: int) -> None:
+    """Put one member through the trials by which `sample` refuses float32."""
+    sizes = {"num_warmup": num_warmup, "num_samples": 1, "num_chains": 1}
+    try:
+        with warnings.catch_warnings(action="ignore"), suppress(NaNError):
+            sample(0, sampler, dtype=np.float32, progress=False, **sizes)  # type: ignore[arg-type]
+    except PrecisionError as error:
+        raise PrecisionError(f"Member {number}: {error}") from None
+
+
+def _warn_about(batch: Batch, doubts: list[str]) -> None:
     if batch.interrupted:
         warnings.warn(f"Interrupted: returning the first {len(batch):,} members.", stacklevel=3)
     problems = {
         "found no start or turned NaN; run one through gj.sample to see why": batch.failed,
-        "have not mixed, or had divergences; raise num_warmup and num_samples, and see "
-        "batch.converged": ~batch.converged & ~batch.failed,
+        "have not mixed, or had divergences or other doubts; raise num_warmup and num_samples, "
+        "and see batch.converged": ~batch.converged & ~batch.failed,
     }
     lines = [
         f"{which.sum():,} of {len(batch):,} members (the first is {which.argmax()}) {problem}."
         for problem, which in problems.items()
         if which.any()
     ]
-    if lines:
-        warnings.warn("\n".join(lines), ConvergenceWarning, stacklevel=3)
+    warn(lines + doubts, stacklevel=3)

@@ -139,9 +139,13 @@ class DerivedSampler(Sampler):
     @property
     def first_reading(self) -> Model:
         """The same, before a plan has asked to hold any childless site."""
-        planner = self._request.planner()
-        is_first = all(planner.forward_rule(site.name) for site in self.reading.sites)
-        return self.reading if is_first else self._request.readings.model()
+        planner, programs = (
+            self._request.planner(),
+            self._request.derived.get(jnp.result_type(float)),
+        )
+        if programs and all(planner.forward_rule(site.name) for site in self.reading.sites):
+            return self.reading
+        return self._request.readings.model()
 
     @property
     def latent_sites(self) -> tuple[str, ...]:

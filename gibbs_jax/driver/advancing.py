@@ -16,14 +16,12 @@ import numpy as np
 from gibbs_jax.diagnostics.running import Accumulator, Running, most_batches
 from gibbs_jax.driver import resuming
 from gibbs_jax.driver.checkpoints import Checkpoint
-from gibbs_jax.driver.failure import NaNError, with_cause
 from gibbs_jax.driver.identity import difference, has_same_plan, prober, take_fingerprint
-from gibbs_jax.driver.phase import Sink
+from gibbs_jax.driver.phase import NaNError, Sink, with_cause
 from gibbs_jax.driver.processes import Team, in_step
 from gibbs_jax.driver.programs import derived, moving_sites, precision, step_stats
 from gibbs_jax.driver.rounding import check_rounding
-from gibbs_jax.driver.runner import Runner
-from gibbs_jax.driver.session import runner_for
+from gibbs_jax.driver.runner import Runner, runner_for
 from gibbs_jax.driver.verdict import Judge, in_words, warn
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.state import nbytes

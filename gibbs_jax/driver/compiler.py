@@ -1,35 +1,78 @@
-"""Compiling the driver's programs: on which threads, and whether they are kept on disk."""
+"""Compiling a chain's programs on a pool of threads, once for each structure."""
 
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
-from gibbs_jax.driver.layout import Layout
-from gibbs_jax.driver.threads import Pool
-from gibbs_jax.engine.compiling import options
-from gibbs_jax.engine.devices import sharded
+from gibbs_jax.driver.layout import (
+    LAPACK,
+    Capacity,
+    Layout,
+    choose_layout,
+    group_size,
+    memory_limit,
+)
+from gibbs_jax.driver.loop import Loop
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.compiling import Recent, options
+from gibbs_jax.engine.devices import platform_of, sharded
+from gibbs_jax.engine.graph import CALLBACKS, examples
+from gibbs_jax.engine.interpreter import Routine, declared, held
+from gibbs_jax.engine.program import Code, Program
+from gibbs_jax.engine.state import same_structure
+from gibbs_jax.engine.tracing import Chain, Phase
+from gibbs_jax.host import private_folder
+
+T = TypeVar("T")
+Compiled = Future[Callable[..., Any]]
+_INTEGER = jax.ShapeDtypeStruct((), np.int32)
+_recent = Recent(128)
+# The number of runs that interpreting must repay. It is no real count of chains, so that a chain's
+# draws are the same to the last bit whichever few chains run beside it.
+_RUNS = 16
 
 
 def use_compilation_cache(path: str | os.PathLike[str] | None = None) -> Path:
     """Keep compiled programs on disk, so that a later process starts sooner. Returns the folder.
 
     This switches on JAX's persistent cache for the whole process, by default in `gibbs-jax` under
-    the user's cache folder. JAX runs what it finds there, so keep others from writing to it.
+    the user's cache folder.
+
+    Raises:
+        PermissionError: Another user could put programs there, which JAX would run.
     """
     if path is None:
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gibbs-jax"
-    folder = Path(path).expanduser()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = private_folder(path)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
     compilation_cache.reset_cache()  # JAX looks for the folder only at its first compilation.
     return folder
+
+
+class Pool(ThreadPoolExecutor):
+    """JAX keeps the float width and the default device by thread, so each task is handed them."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads, thread_name_prefix="gibbs-jax")
+
+    def submit(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        is_wide, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+
+        def run() -> Any:
+            with jax.enable_x64(is_wide), jax.default_device(device):
+                return task(*args, **kwargs)
+
+        return super().submit(run)
 
 
 class Compiler:
@@ -66,3 +109,195 @@ class Compiler:
             out_shardings=jax.tree.map(layout.sharding, axes[1]),
             donate_argnums=tuple(donate),
         )
+
+
+class CompiledPhase(NamedTuple):
+    """`enter` is None where it would do nothing, and so is `finish`."""
+
+    loop: Loop
+    enter: Compiled | None
+    advance: Compiled
+    finish: Compiled | None
+
+
+class CompiledChain(NamedTuple):
+    layout: Layout
+    start: Compiled
+    warmup: CompiledPhase | None
+    sampling: CompiledPhase
+    uses_lapack: bool
+
+    def wait(self) -> list[Callable[..., Any]]:
+        """All the programs, once they are compiled."""
+        phases = [phase[1:] for phase in (self.warmup, self.sampling) if phase]
+        futures = [self.start, *(future for phase in phases for future in phase if future)]
+        for future in futures:
+            if (error := future.exception()) is not None:
+                _recent.clear()  # The cause may pass, as a lack of memory does.
+                raise error
+        return [future.result() for future in futures]
+
+
+def compile_chain(
+    chain: Chain,
+    num_chains: int,
+    thinning: int,
+    devices: tuple[jax.Device, ...],
+    cores: int,
+    pool: Pool,
+) -> CompiledChain:
+    """Compile a chain's programs, unless programs of the same structure have been compiled."""
+    platform, devices = platform_of(devices), devices[:num_chains]
+    share, limit = -(-num_chains // len(devices)), memory_limit(devices)
+    per_device, spare_cores = group_size(platform, share), cores >= 2 * num_chains
+    config = jax.config
+    flags = config.jax_enable_x64, config.jax_threefry_partitionable
+    setting = (platform, devices, config.jax_default_device, flags)
+
+    def once(parts: Any, details: Hashable, build: Callable[[], T]) -> T:
+        return _recent.get((jax.tree.structure(parts), details, setting), build)
+
+    def assemble(per_device: int) -> CompiledChain:
+        layout = choose_layout(chain, platform, devices, per_device, spare_cores)
+        compiler = Compiler(layout, pool)
+
+        def phase(phase: Phase, keep: Program | None, thinning: int) -> CompiledPhase:
+            build = partial(_compile_phase, phase, keep.code if keep else None, thinning, layout)
+            return once((phase, keep), (thinning, layout), partial(build, compiler))
+
+        # Each part is remembered too, so that another `keep` or `thinning` compiles only sampling.
+        build = partial(_compile_start, chain.seed.code, chain.init.code, layout, compiler)
+        start = once((chain.seed, chain.init), layout, build)
+        sampling, warmup = phase(chain.sampling, chain.keep, thinning), None
+        if chain.warmup is not None:
+            same = same_structure(chain.warmup, chain.sampling)
+            warmup = sampling if same else phase(chain.warmup, None, 1)
+        compiled = CompiledChain(layout, start, warmup, sampling, _uses_lapack(chain))
+        compiled.wait()
+        return compiled
+
+    def assemble_to_fit() -> CompiledChain:
+        if platform == "cpu" or limit is None:
+            return assemble(per_device)
+        capacity = Capacity(chain, share, limit)
+        tried = capacity.guess()
+        while (fitting := capacity.corrected(tried, (compiled := assemble(tried)).wait())) < tried:
+            tried = fitting
+        return compiled
+
+    return once(chain, (thinning, per_device, spare_cores, limit), assemble_to_fit)
+
+
+def _uses_lapack(chain: Chain) -> bool:
+    programs = jax.tree.leaves(chain, lambda part: isinstance(part, Program))
+    nodes = graph.ancestors([program.code.outputs for program in programs])
+    return any(graph.contains(node, LAPACK) for node in nodes)
+
+
+def _compile_start(seed: Code, init: Code, layout: Layout, compiler: Compiler) -> Compiled:
+    if layout.has_few_chains and not init.effects:
+        key, start_key = seed.outputs
+        state = graph.replace(init.outputs, {init.inputs[0]: start_key})
+        if run := _interpreted((seed.parameters, init.parameters, seed.inputs), (key, state)):
+            return _ready(run)
+    return compiler.submit(
+        partial(_start, seed, init, layout),
+        examples((seed.parameters, init.parameters)),
+        examples(seed.inputs[0]),
+        examples(seed.inputs[1], layout.axes),
+        axes=((None, None, 0), 0),
+    )
+
+
+def _compile_enter(loop: Loop, prepare: Code, compiler: Compiler) -> Compiled:
+    step = loop.stages.code
+    if loop.layout.has_few_chains and not prepare.effects:
+        pairs = zip(jax.tree.leaves(step.inputs[1]), jax.tree.leaves(prepare.outputs), strict=True)
+        invariants = graph.replace(loop.stages.invariant_nodes, dict(pairs))
+        inputs = prepare.parameters, step.parameters, prepare.inputs
+        if run := _interpreted(inputs, (prepare.outputs, invariants)):
+            return _ready(run)
+    return compiler.submit(
+        partial(_enter, loop, prepare),
+        examples(prepare.parameters),
+        examples(step.parameters),
+        examples(prepare.inputs[0], loop.layout.axes),
+        axes=((None, None, 0), 0),
+    )
+
+
+def _ready(function: Callable[..., Any]) -> Compiled:
+    future: Compiled = Future()
+    future.set_result(function)
+    return future
+
+
+def _compile_phase(
+    phase: Phase, keep: Code | None, thinning: int, layout: Layout, compiler: Compiler
+) -> CompiledPhase:
+    step, prepare = phase.step.code, phase.prepare.code
+    loop = Loop(step, keep, thinning, layout)
+    recording, axes = loop.recording, layout.axes
+    data, keep_data = examples(step.parameters), examples(keep.parameters) if keep else []
+    key, state = examples(step.inputs, axes)
+    records = examples(recording.records, (loop.rows, *axes)) if recording else []
+    invariants = examples(loop.stages.invariant_nodes, axes)
+
+    span = [_INTEGER] * 3
+    advance = compiler.submit(
+        loop.advance,
+        (data, keep_data),
+        invariants,
+        key,
+        state,
+        records,
+        *span,
+        axes=((None, 0, 0, 0, 1, None, None, None), (0, 1, 0)),
+        donate=[4],
+        is_hot=bool(keep),
+    )
+    enter = finish = None
+    if invariants or prepare.effects or prepare.outputs != prepare.inputs[0]:
+        enter = _compile_enter(loop, prepare, compiler)
+    if recording and recording.finished:
+        buffers = examples(recording.finished, (loop.rows, *axes))
+        finish = compiler.submit(
+            partial(recording.finish, layout.each),
+            *(keep_data, state, records, buffers, _INTEGER, _INTEGER),
+            axes=((None, 0, 1, 1, None, None), 1),
+            donate=[3],
+        )
+    return CompiledPhase(loop, enter, advance, finish)
+
+
+def _start(seed: Code, init: Code, layout: Layout, data: Any, key: Any, numbers: jax.Array) -> Any:
+    def one_chain(number: jax.Array) -> Any:
+        chain_key, start_key = Program(seed, data[0])(key, number)
+        return chain_key, Program(init, data[1])(start_key)
+
+    return layout.each(one_chain)(numbers)
+
+
+def _enter(loop: Loop, prepare: Code, prepare_data: Any, data: Any, state: Any) -> Any:
+    return loop.enter(Program(prepare, prepare_data), data, state)
+
+
+def _interpreted(inputs: tuple, outputs: Any) -> Callable[..., Any] | None:
+    """The function from pytrees of variables to a pytree of nodes, unless it is better compiled.
+
+    It spares the compilation of what a chain runs only once; docs/running.md has the figures.
+    """
+    variables, (results, tree) = jax.tree.leaves(inputs), jax.tree.flatten(outputs)
+    if any(graph.contains(node, CALLBACKS) for node in graph.ancestors(results)):
+        return None
+    routine = Routine(variables, results)
+    if _RUNS * routine.own_seconds > routine.compile_seconds:
+        return None
+
+    def run(*arguments: Any) -> Any:
+        arrays = map(held, variables, jax.tree.leaves(arguments))
+        with np.errstate(all="ignore"):
+            values = routine(defaultdict(float), *arrays)
+        return jax.tree.unflatten(tree, jax.device_put(list(map(declared, results, values))))
+
+    return run

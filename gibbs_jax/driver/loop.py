@@ -1,6 +1,6 @@
-"""The loop that `sample` compiles: any number of sweeps of one chain, or of one group of chains."""
+"""What `sample` compiles: sweeps of one chain or group of chains, and what they write down."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,21 +10,101 @@ import numpy as np
 from jax import lax
 
 from gibbs_jax.driver.layout import Layout
-from gibbs_jax.driver.recording import Recording, write_rows
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.chains import repeat
+from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Code, Program
-from gibbs_jax.engine.staging import Stages, power_of_two
+from gibbs_jax.engine.staging import MAX_BLOCK, Stages, power_of_two, working_bytes
 from gibbs_jax.engine.state import is_float, named_leaves, nbytes
 from gibbs_jax.engine.step import Key, State, is_bookkeeping
 from gibbs_jax.random import fold_in
 
+_SMALL_RECORD = 8192  # bytes
 _MAX_ROWS = 2**18
+
+
+class Recording:
+    """A plan for the code of `keep(state)`, given which entries of the state move.
+
+    Where `keep` computes something from a few small entries, the loop records those, and `finish`
+    does the computing for many draws at once. `arrays` are the records, then what `finish` makes.
+    """
+
+    def __init__(self, code: Code, moves: Sequence[bool], budget: int) -> None:
+        self._code, self._state = code, jax.tree.leaves(code.inputs)
+        outputs = list(dict.fromkeys(code.outputs.values()))
+        direct = [node for node in outputs if node.op == "variable" and node in self._state]
+        computed = [node for node in outputs if node not in direct]
+        read = frozenset().union(*(node.variables for node in computed))
+        extra = [
+            node
+            for node, moving in zip(self._state, moves, strict=True)
+            if moving and node in read and node not in direct
+        ]
+        self.deferred = bool(computed) and not code.effects
+        self.deferred &= nbytes(extra) <= max(_SMALL_RECORD, nbytes(computed))
+        self.records = direct + extra if self.deferred else outputs
+        self.finished = computed if self.deferred else []
+        self.computes_in_loop = bool(computed or code.effects) and not self.deferred
+        self.arrays = self.records + self.finished
+        self.sites = {name: self.arrays.index(node) for name, node in code.outputs.items()}
+        # For each record that is an entry of the state, that entry's position.
+        self.entries = {
+            i: self._state.index(n) for i, n in enumerate(self.records) if n in self._state
+        }
+
+        work = [
+            n for n in graph.ancestors(self.finished) if not n.variables.isdisjoint(self.records)
+        ]
+        self.block = power_of_two(budget // max(working_bytes(work), 1), 1, MAX_BLOCK)
+
+    def record(self, data: Sequence[Any], state: State) -> list[jax.Array]:
+        return graph.evaluate((self._code.effects, self.records), self._env(data, state))[1]
+
+    def finish(
+        self,
+        each: Callable[..., Callable[..., Any]],
+        data: Sequence[Any],
+        state: State,
+        records: list[jax.Array],
+        buffers: list[jax.Array],
+        low: jax.Array,
+        high: jax.Array,
+    ) -> list[jax.Array]:
+        """Fill rows `low` to `high` of `buffers`. `each` maps a function over the chains."""
+        block = min(self.block, len(buffers[0]))
+
+        def one_draw(state: State, row: list[jax.Array]) -> list[jax.Array]:
+            env = self._env(data, state) | dict(zip(self.records, row, strict=True))
+            return graph.evaluate(self.finished, env)
+
+        def fill(number: jax.Array, buffers: list[jax.Array]) -> list[jax.Array]:
+            # Other rows hold leftovers, on which a rejection loop might never end.
+            rows = jnp.clip(number * block + jnp.arange(block, dtype=np.int32), low, high - 1)
+            inputs = [record.at[rows].get(mode="promise_in_bounds") for record in records]
+            if block == 1:  # Without vmap, a branch that is not taken costs nothing.
+                values = [x[None] for x in each(one_draw)(state, [x[0] for x in inputs])]
+            else:
+                values = jax.vmap(lambda row: each(one_draw)(state, row), axis_size=block)(inputs)
+            return _write_rows(buffers, values, number * block)
+
+        return lax.fori_loop(low // block, (high - 1) // block + 1, fill, buffers)
+
+    def _env(self, data: Sequence[Any], state: State) -> dict[Node, Any]:
+        return Program(self._code, data).env(state)
+
+
+def _write_rows(buffers: list[jax.Array], rows: list[jax.Array], at: jax.Array) -> list[jax.Array]:
+    return [
+        lax.dynamic_update_slice_in_dim(buffer, row, at, 0, allow_negative_indices=False)
+        for buffer, row in zip(buffers, rows, strict=True)
+    ]
 
 
 class Loop:
     """The pure functions of one phase. With `keep`, the loop also records draws in buffers.
 
-    Blocks of noise and rows of the buffers are tied to the iteration, not to where a call begins,
-    so the draws are the same to the last bit however a run is cut into calls.
+    Like blocks of noise, their rows are tied to the iteration, and not to where a call begins.
     """
 
     def __init__(self, step: Code, keep: Code | None, thinning: int, layout: Layout) -> None:
@@ -74,7 +154,7 @@ class Loop:
         Returns the state, the buffers, and whether a watched site was ever NaN on each device.
         """
         step_data, keep_data = data
-        stages, each, block = self.stages, self.layout.each, self.stages.block
+        stages, each = self.stages, self.layout.each
 
         def keys(iteration: jax.Array) -> Key:
             return each(lambda key: fold_in(key, iteration))(chain_key)
@@ -91,21 +171,9 @@ class Loop:
             noise = each(lambda *args: stages.noise(step_data, *args))
             return noise(invariants, keys(iteration), state)
 
-        def sweep_block(outer: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-            base, carry = outer
-            noise = jax.vmap(noise_at)(base + jnp.arange(block, dtype=np.int32))
-            return base + block, lax.fori_loop(
-                jnp.maximum(first - base, 0),
-                jnp.minimum(end - base, block),
-                lambda i, carry: sweep([_row(array, i) for array in noise], base + i, carry),
-                carry,
-            )
-
-        carry = (state, buffers, jnp.zeros((1,) if self.layout.mesh else (), bool))
-        if not stages.has_noise:
-            return lax.fori_loop(first, end, lambda i, carry: sweep(keys(i), i, carry), carry)
-        base = first & -block  # A block is a power of two.
-        return lax.while_loop(lambda outer: outer[0] < end, sweep_block, (base, carry))[1]
+        carry = state, buffers, jnp.zeros((1,) if self.layout.mesh else (), bool)
+        noise, block = (noise_at, stages.block) if stages.has_noise else (keys, None)
+        return repeat(sweep, noise, carry, first, end - first, block)
 
     def _write(
         self, data: Sequence[Any], state: State, buffers: list[jax.Array], sweeps: jax.Array
@@ -120,8 +188,4 @@ class Loop:
             values = lax.cond(is_kept, record, lambda: [jnp.zeros_like(x[0]) for x in buffers])
         else:
             values = record()
-        return write_rows(buffers, [value[None] for value in values], lax.div(sweeps, thinning))
-
-
-def _row(array: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+        return _write_rows(buffers, [value[None] for value in values], lax.div(sweeps, thinning))

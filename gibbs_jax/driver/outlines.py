@@ -14,6 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
@@ -70,16 +71,22 @@ def program_outline(program: Program) -> Outline:
     return outline(named_leaves(code.outputs), inputs, data)
 
 
-def sketch(values: Any, rounding: float = _ROUNDING) -> Sketch:
-    """Two weighted sums of an array, one of its values that are not finite, and a tolerance."""
+def sketch(values: Any, rounding: float = _ROUNDING, unit: float | None = None) -> Sketch:
+    """Two weighted sums of an array, one of its values that are not finite, and a tolerance.
+
+    With `unit`, they are of `asinh(values / unit)`, in which no large element drowns the others.
+    """
     array = _real(values)
     epsilon = float(np.finfo(np.float32 if array.dtype == np.float32 else float).eps)
-    if array.size == 1 and math.isfinite(x := float(array.item())):  # As most constants are.
+    if (
+        array.size == 1 and not unit and math.isfinite(x := float(array.item()))
+    ):  # As most constants are.
         return x, x, 0.0, abs(x) * (rounding + 8 * epsilon)
     flat, sums, largest = array.reshape(-1), np.zeros(3), 0.0
     with np.errstate(all="ignore"):
         for number, low in enumerate(range(0, flat.size, _ROW * _ROWS_AT_ONCE)):
             piece = flat[low : low + _ROW * _ROWS_AT_ONCE].astype(float, copy=False)
+            piece = np.arcsinh(piece / unit) if unit else piece
             if not np.isfinite(extent := max(piece.max(), -piece.min())):
                 kinds = np.nan_to_num(
                     np.where(np.isfinite(piece), 0, piece), nan=1, posinf=2, neginf=3
@@ -96,25 +103,30 @@ def sketch(values: Any, rounding: float = _ROUNDING) -> Sketch:
 def _sketches(values: Any) -> Sketch:
     """A `sketch`, whose tolerance goes by the largest element, and one that sees the others.
 
-    The second is of the array with its large elements drawn in. Whole numbers are taken never to
-    have been rounded, so its third figure is their checksum, or else zero.
+    The third figure of the second is a checksum of whole numbers, which no machine rounds, or 0.
     """
     flat = _real(values).reshape(-1)
     if flat.size == 1 and not abs(flat.item()) > 1e6:  # As most constants are.
-        return *sketch(values), 0, 0, 0, 0
-    if flat.dtype.kind not in "iu":
-        flat = flat.astype(np.float32 if flat.dtype == np.float32 else float, copy=False)
-    with np.errstate(all="ignore"):
-        sizes = np.abs(flat[:: flat.size // 1024 + 1], dtype=float)
-        usual = min(np.quantile(np.append(sizes[sizes > 0], 1), 0.5, method="lower"), 1)
-        is_whole = (
-            flat.dtype.kind in "iu" or ((np.abs(flat) < 2**53) & (flat == np.rint(flat))).all()
-        )
-        checksum = 1 + zlib.crc32(flat.astype(np.int64).data) if is_whole else 0
-        # A power of two, so that rounding in the data does not change it.
-        unit = max(2.0 ** math.floor(math.log2(usual) + 1 / math.pi), 1e-30)
-        first, second, _, tolerance = sketch(np.arcsinh(flat / unit))
-    return *sketch(values), first, second, checksum, tolerance
+        return *sketch(flat), 0, 0, 0, 0
+    sizes = np.abs(flat[:: flat.size // 1024 + 1].astype(float))
+    usual = np.sort(sizes[sizes > 0])[np.count_nonzero(sizes > 0) // 2 :].min(initial=1)
+    # A power of two, whose steps lie at no round number, is not changed by rounding in the data.
+    unit = 2.0 ** math.floor(math.log2(max(usual, 1e-30)) + 1 / math.pi)
+    first, second, _, tolerance = sketch(flat, unit=unit)
+    return *sketch(flat), first, second, _checksum(flat), tolerance
+
+
+def _checksum(flat: np.ndarray) -> int:
+    checksum = 0
+    for low in range(0, flat.size, _ROW * _ROWS_AT_ONCE):
+        piece = flat[low : low + _ROW * _ROWS_AT_ONCE]
+        if piece.dtype.kind not in "biu":
+            exact = 2 / float(jnp.finfo(piece.dtype).eps)  # Beyond it, every float is whole.
+            piece = piece.astype(float)
+            if not ((np.abs(piece) < exact) & (piece == np.rint(piece))).all():
+                return 0
+        checksum = zlib.crc32(piece.astype(np.int64).data, checksum)
+    return 1 + checksum
 
 
 def _real(values: Any) -> np.ndarray:

@@ -1,25 +1,34 @@
-"""Calling one phase's compiled programs for a group of chains, and storing what they draw."""
+"""Calling one phase's programs for a group of chains: storing their draws, or telling of a NaN."""
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import jax
 import numpy as np
 from jax import lax
 
-from gibbs_jax.driver.failure import nan_error
-from gibbs_jax.driver.kernels import PhaseKernels
+from gibbs_jax.driver.compiler import CompiledPhase
 from gibbs_jax.driver.loop import Loop
+from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, with_keys
-from gibbs_jax.engine.step import Key, State
+from gibbs_jax.engine.step import Key, State, Step
 from gibbs_jax.engine.tracing import Phase
 
 _MIN_FETCH = 16  # rows
+_USUAL_CAUSES = (
+    "Its update was given a value that it cannot use: look for a variance or other scale of zero "
+    "or less, for data that are not finite, and for a start outside the support."
+)
+_NARROW = (
+    " This run is in float32, which also fails on nearly collinear predictors and on very small "
+    "or large scales: try the default dtype, float64."
+)
 
 
 class Sink(Protocol):
@@ -58,12 +67,12 @@ class PhaseRun:
         self,
         phase: Phase,
         keep: Program,
-        kernels: PhaseKernels,
+        compiled: CompiledPhase,
         origin: int,
         draws: Mapping[str, Sink],
         stopped: threading.Event,
     ) -> None:
-        self.loop, self._kernels = kernels.loop, kernels
+        self.loop, self._compiled = compiled.loop, compiled
         self._origin, self._draws, self._stopped = origin, draws, stopped
         layout = self.loop.layout
         self._prepare_data = layout.put(phase.prepare.data) if layout.mesh else phase.prepare.data
@@ -74,9 +83,9 @@ class PhaseRun:
         return (iteration - self._origin) // self.loop.thinning
 
     def enter(self, group: Group) -> Group:
-        if self._kernels.enter is None:
+        if self._compiled.enter is None:
             return group._replace(invariants=[])
-        entered = self._kernels.enter.result()(self._prepare_data, self._data[0], group.state)
+        entered = self._compiled.enter.result()(self._prepare_data, self._data[0], group.state)
         return Group(group.first, group.key, *jax.block_until_ready(entered))
 
     def advance(self, low: int, high: int, group: Group) -> Group:
@@ -106,7 +115,7 @@ class PhaseRun:
     ) -> tuple[State, bool]:
         """The state at iteration `end`, and whether a site was NaN on the way."""
         span = self.loop.layout.integers(low, end, top)
-        state, buffers.records, flag = self._kernels.advance.result()(
+        state, buffers.records, flag = self._compiled.advance.result()(
             self._data, group.invariants, group.key, group.state, buffers.records, *span
         )
         rows = (np.asarray(buffers.records[i])[low - top : end - top] for i in self.loop.unwatched)
@@ -116,9 +125,9 @@ class PhaseRun:
     def _store(self, group: Group, buffers: _Buffers, low: int, high: int, offset: int) -> None:
         recording, size = self.loop.recording, self.loop.layout.group
         assert recording is not None
-        if self._kernels.finish is not None:
+        if self._compiled.finish is not None:
             span = self.loop.layout.integers(low, high)
-            buffers.finished = self._kernels.finish.result()(
+            buffers.finished = self._compiled.finish.result()(
                 self._data[1], group.state, buffers.records, buffers.finished, *span
             )
         arrays = buffers.records + buffers.finished
@@ -149,7 +158,7 @@ class PhaseRun:
             else:
                 low, group = middle, group._replace(state=state)
         state = self._sweeps(group, buffers, low, end, top)[0]
-        raise nan_error(self.loop, group.state, state, group.first, end, not self._draws)
+        raise _nan_error(self.loop, group.state, state, group.first, end, not self._draws)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -176,3 +185,44 @@ def _new_buffers(loop: Loop) -> _Buffers:
     if loop.recording is None:
         return _Buffers([], [])
     return _Buffers([*map(zeros, loop.recording.records)], [*map(zeros, loop.recording.finished)])
+
+
+class NaNError(FloatingPointError, ValueError):
+    """A site became NaN. `state` is that chain's state before the sweep that did it."""
+
+    def __init__(self, message: str, state: State = None) -> None:
+        super().__init__(message)
+        self.state = state
+
+
+def _nan_error(
+    loop: Loop, before: State, after: State, first_chain: int, iteration: int, warming_up: bool
+) -> NaNError:
+    """Say what became NaN in the sweep that took a group of chains from `before` to `after`."""
+    # A site that is computed from another has more ancestors, so the cause comes first.
+    outputs, leaves = jax.tree.leaves(loop.stages.code.outputs), jax.tree.leaves(after)
+    order = sorted(loop.sites, key=lambda position: len(graph.ancestors(outputs[position])))
+    masks = {loop.sites[position]: np.isnan(np.asarray(leaves[position])) for position in order}
+    site, *others = (name for name, mask in masks.items() if mask.any())
+    element, member = np.argwhere(masks[site])[0].tolist(), 0
+    if loop.layout.axes:
+        member = element.pop(0)
+        before = jax.tree.map(lambda leaf: leaf[member], before)
+    return NaNError(
+        f"Site {site!r}{f' (element {element})' if element else ''} became NaN at iteration "
+        f"{iteration} of chain {first_chain + member}{', during warm-up' if warming_up else ''}"
+        f"{', and with it ' + ', '.join(map(repr, others)) if others else ''}.",
+        before,
+    )
+
+
+def with_cause(error: NaNError, sweep: Step, key: Any) -> NaNError:
+    """Add the steps' own complaint: they can check only arguments that are concrete."""
+    cause = _USUAL_CAUSES
+    with suppress(TypeError):  # A step that cannot take concrete arrays has nothing to add.
+        try:
+            jax.eval_shape(lambda key: sweep(key, error.state), key)
+        except ValueError as complaint:
+            cause = str(complaint)
+    hint = "" if jax.config.jax_enable_x64 else _NARROW
+    return NaNError(f"{error} {cause}{hint}", error.state)

@@ -2,21 +2,22 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gibbs_jax.driver.kernels import Kernels
+from gibbs_jax.driver.compiler import CompiledChain, Pool, compile_chain
 from gibbs_jax.driver.phase import Group, PhaseRun, Sink
-from gibbs_jax.driver.processes import Team
-from gibbs_jax.driver.sharing import SharedDraws, check_same, check_same_data
-from gibbs_jax.driver.threads import Pool
+from gibbs_jax.driver.processes import SharedDraws, Team, check_same, check_same_data, in_step
+from gibbs_jax.engine.devices import checked_devices, default_devices
 from gibbs_jax.engine.state import with_keys, without_keys
 from gibbs_jax.engine.tracing import Chain, Phase
+from gibbs_jax.host import available_cores
 
 # A round is long enough to hide its overhead, and short enough for a progress bar and Ctrl-C.
 _ROUND_SECONDS, _SECONDS_PER_GROUP = 0.25, 0.008
@@ -38,13 +39,13 @@ class Runner:
     def __init__(
         self,
         chain: Chain,
-        kernels: Kernels,
+        compiled: CompiledChain,
         num_chains: int,
         pool: Pool,
         workers: int,
         team: Team,
     ) -> None:
-        self._chain, self._kernels, self._layout = chain, kernels, kernels.layout
+        self._chain, self._compiled, self._layout = chain, compiled, compiled.layout
         self._num_chains, self._pool, self.team = num_chains, pool, team
         self._shares = team.shares(num_chains)
         self._own = self._shares[team.rank]
@@ -62,7 +63,7 @@ class Runner:
         return self._layout.platform
 
     def start(self, key: Any) -> None:
-        start, layout = self._kernels.start.result(), self._layout
+        start, layout = self._compiled.start.result(), self._layout
         if self.team.size > 1:
             self._check_same_run(key=np.asarray(without_keys(key)).tolist())
         data = layout.put((self._chain.seed.data, self._chain.init.data))
@@ -97,10 +98,10 @@ class Runner:
 
     def warm_up(self, sweeps: int) -> Iterator[int]:
         """Make `sweeps` sweeps that tune. Yields the length of each round."""
-        phase, kernels = self._chain.warmup, self._kernels.warmup
+        phase, compiled = self._chain.warmup, self._compiled.warmup
         check_same(self.team, warmup_sweeps=int(sweeps))
-        if phase is not None and kernels is not None:
-            run = PhaseRun(phase, self._chain.keep, kernels, 0, {}, self._stopped)
+        if phase is not None and compiled is not None:
+            run = PhaseRun(phase, self._chain.keep, compiled, 0, {}, self._stopped)
             yield from self._rounds(phase, run, sweeps)
 
     def sample(
@@ -110,13 +111,13 @@ class Runner:
 
         The sweeps for draw 0 begin at iteration `origin`: by default, where the chains stand.
         """
-        chain, kernels, shared = self._chain, self._kernels.sampling, None
+        chain, compiled, shared = self._chain, self._compiled.sampling, None
         origin = self.position.iteration if origin is None else origin
         check_same(self.team, sampling_sweeps=int(sweeps))
         if self.team.size > 1 and draws:
             shared = SharedDraws(self.team, self._shares, chain.keep.code.outputs, draws)
             draws = shared.outboxes
-        run = PhaseRun(chain.sampling, chain.keep, kernels, origin, draws, self._stopped)
+        run = PhaseRun(chain.sampling, chain.keep, compiled, origin, draws, self._stopped)
         yield from self._rounds(chain.sampling, run, sweeps, shared)
 
     def stacked(self, part: Callable[[Group], Any]) -> Any:
@@ -133,7 +134,7 @@ class Runner:
 
     def _check_same_run(self, **more: Any) -> None:
         kept = {name: str(node.aval) for name, node in self._chain.keep.code.outputs.items()}
-        thinning = int(self._kernels.sampling.loop.thinning)
+        thinning = int(self._compiled.sampling.loop.thinning)
         check_same(
             self.team, num_chains=int(self._num_chains), thinning=thinning, kept_sites=kept, **more
         )
@@ -203,3 +204,49 @@ class Runner:
             if isinstance(result, Exception):
                 raise result
         return results
+
+
+@contextmanager
+def runner_for(
+    chain: Chain, num_chains: int, thinning: int, devices: Sequence[jax.Device] | None = None
+) -> Iterator[Runner]:
+    """A runner with its programs compiled. It has no chains until `start` or `resume`."""
+    _keep_scratch_memory()
+    cores = available_cores()
+    with ExitStack() as stack:
+        team, local = stack.enter_context(in_step(devices)), default_devices()
+        if devices is not None:
+            own = tuple(
+                d for d in checked_devices(devices) if d.process_index == jax.process_index()
+            )
+            if own[0] != local[0]:
+                stack.enter_context(jax.default_device(own[0]))
+            local = own
+        share = team.shares(num_chains)[team.rank]
+        pool = Pool(cores)
+        stack.callback(pool.shutdown, wait=False)  # Ctrl-C does not wait for a slow sweep.
+        compiled = compile_chain(chain, len(share), thinning, local, cores, pool)
+        runner = Runner(chain, compiled, num_chains, pool, cores, team)
+        is_parallel = runner.platform == "cpu" and max(runner.workers, len(local)) > 1
+        if compiled.uses_lapack and is_parallel and (blas := _blas_threads()):
+            stack.enter_context(blas.limit(limits=1, user_api="blas"))
+        yield runner
+
+
+def _keep_scratch_memory() -> None:
+    """Free one large block, after which glibc keeps freed blocks up to that size for reuse.
+
+    XLA's kernels allocate scratch space at every call. Taking it from the system each time made a
+    sweep up to four times as slow. The block is never touched, so it costs no memory.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
+@cache
+def _blas_threads() -> Any:
+    """BLAS starts threads of its own for each call, which would fight the chains for the cores."""
+    try:
+        from threadpoolctl import ThreadpoolController
+    except ImportError:  # A GPU machine may have only JAX and NumPyro. No draw depends on this.
+        return None
+    return ThreadpoolController()

@@ -26,7 +26,7 @@ class Judge:
     def __init__(
         self, moving: Iterable[str], model: Model | None, given: Collection[str], labels: Labels
     ) -> None:
-        self._labels, sites = labels, [name for name in moving if name not in labels.hidden]
+        self.labels, sites = labels, [name for name in moving if name not in labels.hidden]
         motions = _motions(model, sites, given) if model else {}
         self._judged = {name: motions.get(name) for name in sites}
 
@@ -36,23 +36,27 @@ class Judge:
         doubted: Sequence[str] = (),
         running: Running | None = None,
         superchains: int | None = None,
+        report: str | None = None,
     ) -> list[str]:
-        """The lines of the warning, if any. `doubted` is what the steps have said."""
+        """The lines of the warning, if any.
+
+        `doubted` is what the steps have said, and `report` what to look at, if there is no fit.
+        """
         not_finite = {name: line for name, x in draws.items() if (line := _not_finite(name, x))}
         judged = {name: motion for name, motion in self._judged.items() if name not in not_finite}
         unmixed = convergence_problems(
-            draws, self._labels, superchains=superchains, running=running, judged=judged
+            draws, self.labels, superchains=superchains, running=running, judged=judged
         )
         problems = [*not_finite.values(), *dict.fromkeys(doubted), *unmixed]
         if len(problems) > _MAX_LINES:
-            table = "{fit.summary()}" if draws else "fit.running"
+            table = report or ("{fit.summary()}" if draws else "fit.running")
             problems[_MAX_LINES:] = [
                 Message(f"And {len(problems) - _MAX_LINES} more: see {table}.")
             ]
         if unmixed and superchains:
             remedy = "Raise {num_warmup} to forget the starts, and {num_chains} for more draws."
         else:
-            look = "{fit.plot()}" if draws else "fit.running"
+            look = report or ("{fit.plot()}" if draws else "fit.running")
             remedy = f"Raise {{num_warmup}} and {{num_samples}}, and look at {look}."
         return [*problems, Message(remedy)] if unmixed else problems
 

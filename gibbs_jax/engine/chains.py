@@ -1,4 +1,4 @@
-"""`run`: chains of sweeps as one pure function."""
+"""The loop that repeats a sweep, and `run`: chains of sweeps as one pure function."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -32,6 +32,46 @@ from gibbs_jax.engine.tracing import (
     varying_axes,
 )
 from gibbs_jax.random import fold_in
+
+
+def repeat(
+    sweep: Callable[[Any, jax.Array, Any], Any],
+    noise: Callable[[jax.Array], Any],
+    carry: Any,
+    first: jax.Array,
+    count: int | jax.Array,
+    block: int | None = None,
+) -> Any:
+    """`carry = sweep(noise(iteration), iteration, carry)`, `count` times from iteration `first`.
+
+    With `block`, a power of two, the noise is made for so many sweeps at once. Blocks are tied to
+    the iteration, so the result is the same to the last bit however a run is cut into calls.
+    """
+
+    def plain(done: Any, carry: Any) -> Any:
+        return sweep(noise(first + done), first + done, carry)
+
+    def whole_block(outer: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        assert block is not None
+        base, carry = outer
+        ahead = jax.vmap(noise)(base + jnp.arange(block, dtype=np.int32))
+
+        def one(row: jax.Array, carry: Any) -> Any:
+            take = partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+            return sweep([take(array, row) for array in ahead], base + row, carry)
+
+        rows = jnp.maximum(first - base, 0), jnp.minimum(first + count - base, block)
+        return base + block, lax.fori_loop(*rows, one, carry)
+
+    if block is not None:
+        start = first & -block, carry
+        return lax.while_loop(lambda outer: outer[0] < first + count, whole_block, start)[1]
+    if isinstance(count, jax.Array):
+        return lax.fori_loop(np.int32(0), count, plain, carry)
+    # A count that is known makes a loop that can be differentiated.
+    return (
+        plain(0, carry) if count == 1 else lax.fori_loop(np.int32(0), np.int32(count), plain, carry)
+    )
 
 
 def run(
@@ -153,13 +193,7 @@ def _enter(
     invariants = on_platform(platform, stages.invariants)(data, state)
     update = on_platform(platform, stages.update)
 
-    def sweep(carry: tuple[jax.Array, State], _: None = None) -> tuple[Any, None]:
-        iteration, state = carry
-        state = update(data, invariants, fold_in(chain_key, iteration), state)
-        return (iteration + 1, state), None
+    def sweep(key: Key, _: jax.Array, state: State) -> State:
+        return update(data, invariants, key, state)
 
-    def advance(state: State, first: jax.Array, count: int) -> State:
-        carry = (first, state)
-        return (sweep(carry) if count == 1 else lax.scan(sweep, carry, length=count))[0][1]
-
-    return state, advance
+    return state, partial(repeat, sweep, partial(fold_in, chain_key))

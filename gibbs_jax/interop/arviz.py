@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
@@ -11,15 +11,17 @@ import numpy as np
 
 from gibbs_jax import __version__
 from gibbs_jax.diagnostics.elements import Sites, checked, chosen
-from gibbs_jax.interop.axes import SAMPLE_DIMS, Axes
+from gibbs_jax.labels import Labels
 from gibbs_jax.partials import bound_arguments
+from gibbs_jax.tables.frames import Convertible, is_a
 
 if TYPE_CHECKING:
-    from gibbs_jax.interop.likelihood import Pointwise
+    from gibbs_jax.interop.predictive import Pointwise
     from gibbs_jax.interop.replay import Replay
     from gibbs_jax.storage.record import Record
 
 Group = dict[str, tuple[list[str], np.ndarray]]  # Each variable's axes and values.
+SAMPLE_DIMS = ("chain", "draw")
 
 
 def to_arviz(
@@ -67,9 +69,9 @@ def to_arviz(
         }
         axes.check_coords_used()
         if log_likelihood:
-            from gibbs_jax.interop import likelihood
+            from gibbs_jax.interop import predictive
 
-            found = likelihood.log_likelihood(replay, checked(fit.draws), _sites(log_likelihood))
+            found = predictive.log_likelihood(replay, checked(fit.draws), _sites(log_likelihood))
             groups["log_likelihood"] = {
                 name: _by_observation(name, replay, values, axes) for name, values in found.items()
             }
@@ -119,7 +121,8 @@ def _constant_data(fit: Record, observed: Mapping[str, np.ndarray]) -> dict[str,
     """The model's numeric arguments, other than those that an observed site has the name of."""
     found = {}
     for name, value in {**bound_arguments(fit.model), **fit.data}.items():
-        is_array = isinstance(value, int | float) or hasattr(value, "__array__")
+        is_array = isinstance(value, int | float | np.ndarray | np.generic | Convertible)
+        is_array |= is_a(value, "jax", "Array")
         if is_array and name not in (*observed, *SAMPLE_DIMS):
             found[name] = np.asarray(value)
     return {name: array for name, array in found.items() if array.dtype.kind in "biuf"}
@@ -167,3 +170,81 @@ def _dataset(group: Group, positions: Mapping[str, np.ndarray]) -> Any:
             )
     variables = {safe[name]: ([safe[d] for d in dims], x) for name, (dims, x) in group.items()}
     return Dataset(variables, {safe[dim]: positions[dim] for dim in used}, attrs)
+
+
+class Axes:
+    """The user's names come first, then the model's labels, then its plates.
+
+    A name of the user's that does not fit is an error. One of the model's is altered instead.
+    """
+
+    def __init__(
+        self,
+        labels: Labels,
+        plates: Mapping[str, Sequence[str | None]],
+        dims: Mapping[str, Sequence[str] | str],
+        coords: Mapping[str, Any],
+        variables: Collection[str],
+    ) -> None:
+        self._labels, self._plates, self._coords = labels, plates, coords
+        self._dims = {name: [x] if isinstance(x, str) else list(x) for name, x in dims.items()}
+        self._taken = {*variables, *SAMPLE_DIMS}
+        self._stems: set[str] = set()
+        self.positions: dict[str, np.ndarray] = {}
+        if unknown := [name for name in dims if name not in variables]:
+            raise ValueError(
+                f"dims names {unknown[0]!r}, which is neither a site nor among the data. "
+                f"Choose among: {', '.join(variables)}."
+            )
+
+    def of(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        """A name for each axis of a variable. `positions` then has its coordinates."""
+        if name in self._dims and len(self._dims[name]) != len(shape):
+            raise ValueError(
+                f"dims gives {name!r} the axes {self._dims[name]}, but it has shape {shape}. "
+                "Give one name for each axis, leaving out chain and draw."
+            )
+        choices = (source.get(name) for source in (self._dims, self._labels.dims, self._plates))
+        stems = next((x for x in choices if x and len(x) == len(shape)), [None] * len(shape))
+        found: list[str] = []
+        for axis, (stem, size) in enumerate(zip(stems, shape, strict=True)):
+            stem = stem or f"{name}_dim_{axis}"
+            found.append(self.add(stem, self._along(stem, size, name), found))
+            if name in self._dims and found[-1] != stem and stem not in stems[:axis]:
+                raise ValueError(
+                    f"dims calls an axis of {name!r} {stem!r}, but that names a variable or an "
+                    f"axis of another length than {size}. Choose another name."
+                )
+        return found
+
+    def add(self, stem: str, positions: np.ndarray, used: Collection[str] = ()) -> str:
+        """`stem`, with a number after it if it is `used` or stands for something else."""
+        name, number = stem, 1
+        while (
+            name in self._taken
+            or name in used
+            or not np.array_equal(self.positions.setdefault(name, positions), positions)
+        ):
+            number += 1
+            name = f"{stem}_{number}"
+        return name
+
+    def check_coords_used(self) -> None:
+        if unused := [name for name in self._coords if name not in self._stems]:
+            raise ValueError(
+                f"coords names {unused[0]!r}, which is no axis. Give a site that axis in `dims`, "
+                f"or choose among: {', '.join(sorted(self._stems))}."
+            )
+
+    def _along(self, stem: str, size: int, variable: str) -> np.ndarray:
+        self._stems.add(stem)
+        if stem not in self._coords:
+            names = self._labels.coords.get(stem, ())
+            return np.asarray(names) if len(names) == size else np.arange(size)
+        given = np.asarray(self._coords[stem])
+        if given.shape != (size,):
+            raise ValueError(
+                f"coords gives {given.size} labels for {stem!r}, but {variable!r} has {size} "
+                "elements along it. Give one label for each."
+            )
+        return given

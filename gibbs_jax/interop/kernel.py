@@ -13,16 +13,18 @@ import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
 from gibbs_jax.derive.sampler import DerivedSampler, derive, derive_or_reuse
+from gibbs_jax.driver.verdict import warn
 from gibbs_jax.engine.step import Step
-from gibbs_jax.interop.kernel_chains import Chains, is_traced, untransformed
-from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent
+from gibbs_jax.interop.kernel_chains import Chains, untransformed
+from gibbs_jax.interop.kernel_state import Collected, Edition, KernelState, Latent, is_traced
 from gibbs_jax.problem.plan import Plan
 
 
 class Kernel(MCMCKernel):
     """Gibbs sampling in `numpyro.infer.MCMC`: write `Kernel(model)` in place of `NUTS(model)`.
 
-    `steps`, `init` and `textbook` are those of `derive`. It works in JAX's current float width.
+    `steps`, `init` and `textbook` are those of `derive`. It works in JAX's current float width,
+    and a run ends with the `ConvergenceWarning` that `sample` would give.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class Kernel(MCMCKernel):
         return self._chains.sampler.plan
 
     def postprocess_fn(self, model_args: Any, model_kwargs: Any) -> Callable[[Latent], dict]:
-        return lambda z: {**z, **z.deterministic}
+        return lambda z: Collected(z | z.deterministic, z.progress, self._warn)
 
     def init(
         self,
@@ -94,6 +96,10 @@ class Kernel(MCMCKernel):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_chains": None, "_arguments": None}
+
+    def _warn(self, draws: dict[str, np.ndarray], doubts: dict[str, np.ndarray]) -> None:
+        if self._chains is not None:
+            warn(self._chains.problems(draws, doubts), stacklevel=1)
 
     def _derive(self, args: tuple, kwargs: dict[str, Any]) -> DerivedSampler:
         model, data = _by_keyword(self.model, args, kwargs)

@@ -1,10 +1,10 @@
-"""Starting and advancing one derived sampler's chains, a sweep at a time, for `Kernel`."""
+"""Starting and advancing a derived sampler's chains, a sweep at a time, for `Kernel`."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,18 +13,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpyro.distributions.transforms import biject_to
 
 from gibbs_jax import random
 from gibbs_jax.derive.programs import as_threefry
 from gibbs_jax.derive.sampler import DerivedSampler
+from gibbs_jax.derive.starts import check_given
+from gibbs_jax.driver.identity import model_outline
+from gibbs_jax.driver.verdict import Judge, in_words
 from gibbs_jax.engine import graph
+from gibbs_jax.engine.chains import repeat
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key
-from gibbs_jax.engine.step import State, doubts, looped, prepare, report
-from gibbs_jax.interop.init_params import check_names, check_possible, constrained
-from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent
-from gibbs_jax.reading.validation import trial_point
+from gibbs_jax.engine.step import Doubt, State, counts, doubts, looped, prepare, report
+from gibbs_jax.interop.kernel_state import Edition, KernelState, Latent, Progress, is_traced
+from gibbs_jax.interop.replay import Replay
+from gibbs_jax.labels import Labels, labels_of
+from gibbs_jax.problem.density import densities, environment
+from gibbs_jax.problem.model import touching
 
 _editions = itertools.count()
 
@@ -33,12 +40,13 @@ class Chains:
     def __init__(self, sampler: DerivedSampler) -> None:
         self.sampler, self.sweep, self.edition = sampler, sampler.sweep, next(_editions)
         self._digest = _digest(sampler)
+        self._messages: dict[str, str] = {}
         self._programs: dict[str, Program] = {}
         self._spare: State = None  # A valid start, for a state that comes from other data.
 
     def start(self, rng_key: jax.Array, num_warmup: int, params: Any) -> KernelState:
         if params is not None:
-            check_names(self.sampler, params)
+            _check_names(self.sampler, params)
         shape = _chain_shape(rng_key)
         state, z = self._started(_mapped(_raw_key, shape)(rng_key), dict(params or {}))
         self._keep_spare()
@@ -63,9 +71,8 @@ class Chains:
         self._check_fits(state, shape)
         self._keep_spare()
         # Flags are shared by the chains: under `vmap`, each one's own would run both branches.
-        warming, num_warmup = (
-            jnp.ravel(x)[0] for x in (state.i < state.num_warmup, state.num_warmup)
-        )
+        made, num_warmup = (jnp.ravel(x)[0] for x in (state.i, state.num_warmup))
+        warming = made < num_warmup
         if self._digest is None:
             foreign, memory = (
                 jnp.array(False),
@@ -75,21 +82,32 @@ class Chains:
             foreign = jnp.any(state.digest != self._digest)
             memory = jax.tree.map(partial(jnp.where, foreign), self._spare, state.memory)
 
-        def sweep(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
-            extra, memory = carry
-            one = partial(self._sweep, warming | (extra > 0))
-            number = jnp.where(extra > 0, -extra, state.i + 1)
-            return extra - 1, _mapped(one, shape)(state.rng_key, number, memory)
+        def sweep(keys: jax.Array, number: jax.Array, memory: State) -> State:
+            return _mapped(partial(self._sweep, warming | (number <= made)), shape)(keys, memory)
 
-        first = jnp.where(foreign, num_warmup, 0), memory
-        _, new = lax.while_loop(lambda carry: carry[0] >= 0, sweep, first)
+        def keys(number: jax.Array) -> jax.Array:
+            return _mapped(lambda key: random.fold_in(as_threefry(key), number), shape)(
+                state.rng_key
+            )
+
+        extra = jnp.where(foreign, num_warmup, 0)
+        new = repeat(sweep, keys, memory, made + 1 - extra, extra + 1)
         return state._replace(
             i=state.i + 1,
-            z=_mapped(self._values, shape)(new),
+            z=_mapped(self._values, shape)(new, state.i + 1 - state.num_warmup),
             diverging=_mapped(self._diverged, shape)(memory, new),
             memory=new,
             digest=jnp.full_like(state.digest, self._digest or 0),
         )
+
+    def problems(self, draws: dict[str, np.ndarray], last: dict[str, np.ndarray]) -> list[str]:
+        """`sample`'s verdict on draws, given the counts of the steps' doubts at the last one."""
+        sampler, judge = self.sampler, Judge(draws, None, (), Labels())
+        if self._digest is not None:
+            labels = labels_of(sampler.model, sampler.data)
+            judge = Judge(draws, sampler.reading, sampler.options["init"], labels)
+        doubted = in_words({name: Doubt(x, self._messages[name]) for name, x in last.items()})
+        return judge.problems(draws, doubted, report="mcmc.print_summary()")
 
     def _started(self, raw: jax.Array, params: dict[str, Any]) -> tuple[State, Latent]:
         """Starts from raw keys. They are checked, unless they are traced."""
@@ -103,7 +121,7 @@ class Chains:
         for chain in np.ndindex(shape):
             own, values = jax.tree.map(lambda x, at=chain: x[(*at, ...)], (state, z | given))
             if given:
-                check_possible(self.sampler, values, given)
+                _check_possible(self.sampler, values, given)
             self.sampler.check_start(own)
             self._spare = own if self._spare is None else self._spare
         return state, z
@@ -118,17 +136,20 @@ class Chains:
         key = jax.random.wrap_key_data(raw, impl="threefry2x32")
         state, given = self.sampler.init(random.fold_in(key, 0)), {}
         if params:
-            given = constrained(self.sampler, params, self.sampler.values(state))
+            given = _constrained(self.sampler, params, self.sampler.values(state))
             state = self.sampler.with_values(state, given)
-        return prepare(self.sweep, state), self._values(state), given
+        return prepare(self.sweep, state), self._values(state, jnp.int32(0)), given
 
-    def _sweep(self, tunes: jax.Array, key: jax.Array, number: jax.Array, state: State) -> State:
-        key = random.fold_in(as_threefry(key), number)
+    def _sweep(self, tunes: jax.Array, key: jax.Array, state: State) -> State:
         return _either(tunes, looped(self.sampler.warmup), looped(self.sweep), key, state)
 
-    def _values(self, state: State) -> Latent:
+    def _values(self, state: State, number: jax.Array) -> Latent:
         values = dict(self.sampler.values(state))
-        return Latent({name: values.pop(name) for name in self.sampler.latent_sites}, values)
+        latent = {name: values.pop(name) for name in self.sampler.latent_sites}
+        with np.errstate(all="ignore"):  # At the start, a rate is 0 / 0.
+            found = doubts(report(self.sweep, state))
+        self._messages = {name: doubt.message for name, doubt in found.items()}
+        return Latent(latent, values, Progress(number, counts(found)))
 
     def _diverged(self, old: State, new: State) -> jax.Array:
         before, after = doubts(report(self.sweep, old)), doubts(report(self.sweep, new))
@@ -155,24 +176,15 @@ def untransformed() -> Iterator[None]:
         yield
 
 
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
-
-
 def _digest(sampler: DerivedSampler) -> int | None:
     """A number for the posterior, the same in every process; None if the data are traced."""
     # Asking for the programs traces them, which is then not done under a later `pmap`.
     if is_traced((sampler.init, sampler.warmup, sampler.sweep, sampler.values)):
         return None
-    model, digest = sampler.reading, hashlib.blake2s(digest_size=4)
-    logs = [term.log for term in model.terms]
-    data = [node.value for node in graph.ancestors(logs) if node.op == "constant" and node.known]
-    # The density at one point stands for the code, whose own hash differs between processes.
     with jax.core.eval_context():
-        densities = fold(logs, trial_point(model.sites))
-    for array in (*data, *densities):
-        digest.update(np.asarray(array).tobytes())
-    return int.from_bytes(digest.digest(), signed=True)
+        mark = model_outline(sampler.reading)
+    parts = mark["digest"].encode(), mark["numbers"].tobytes(), mark["fine"].tobytes()
+    return int.from_bytes(hashlib.blake2s(b"".join(parts), digest_size=4).digest(), signed=True)
 
 
 def _either(flag: jax.Array, first: Any, second: Any, *args: Any) -> Any:
@@ -198,3 +210,56 @@ def _in_numpy(program: Program, args: Any) -> Any:
     """A start is made once, which would not repay compiling it."""
     env = {node: x if is_key(x) else np.asarray(x) for node, x in program.env(args).items()}
     return fold(program.code.outputs, env)
+
+
+def _check_names(sampler: DerivedSampler, params: Any) -> None:
+    if not isinstance(params, Mapping):
+        raise TypeError(f"init_params must be a dict of sites, not a {type(params).__name__}.")
+    if unknown := [name for name in params if name not in sampler.latent_sites]:
+        raise ValueError(
+            f"init_params names {unknown[0]!r}, which is no latent site. "
+            f"Choose among: {', '.join(sampler.latent_sites)}."
+        )
+
+
+def _constrained(
+    sampler: DerivedSampler, params: Mapping[str, jax.Array], others: Mapping[str, jax.Array]
+) -> dict[str, jax.Array]:
+    """The values that `params` stand for. `others` has every site, as a support may need them."""
+    replay = Replay(sampler.model, sampler.data)
+    variables = {node.params["name"]: node for node in replay.reader.variables.values()}
+    env = {node: others[name] for name, node in variables.items()}
+    for name, node in variables.items():
+        if name in params:
+            free = graph.variable(jnp.asarray(params[name]))
+            value = replay.trace(partial(_constrain, name), free)
+            if value.shape not in ((), node.shape):
+                raise ValueError(
+                    f"init_params[{name!r}] gives a value of shape {value.shape}, but the site has "
+                    f"{node.shape}. As for NUTS, give unconstrained values, a row for each chain."
+                )
+            env[node] = jnp.broadcast_to(
+                graph.evaluate(value, env | {free: params[name]}), node.shape
+            )
+    return {name: env[variables[name]] for name in params}
+
+
+def _constrain(name: str, trace: dict[str, Any], free: jax.Array) -> jax.Array:
+    if name not in trace or trace[name]["fn"].support.is_discrete:  # Imputed values, or labels.
+        return free
+    return biject_to(trace[name]["fn"].support)(free.astype(float))
+
+
+def _check_possible(
+    sampler: DerivedSampler, start: Mapping[str, np.ndarray], given: Collection[str]
+) -> None:
+    """Raise unless a start, of which the sites `given` are the user's, has a finite density."""
+    model = sampler.reading
+    check_given(model, {name: start[name] for name in given})
+    terms = touching(model.terms, *(site for site in model.sites if site.name in given))
+    found = densities(terms, environment(model.sites, start))
+    for place in (term.place for term in terms if found[term.place.name].broken):
+        raise place.error(
+            "its density is zero or undefined at `init_params`.",
+            "Correct them (as for NUTS, they are unconstrained), or leave them out.",
+        )

@@ -3,29 +3,66 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.tree_util import register_pytree_node_class
+
+
+class Progress(NamedTuple):
+    number: Any  # Of the sweeps made since warm-up ended.
+    doubts: dict[str, Any]  # The count of each.
 
 
 @register_pytree_node_class
 class Latent(dict):
-    """The latent sites' values, which bring the deterministic ones along.
+    """The latent sites' values, which bring the deterministic ones and the progress along.
 
     `MCMC` shows only this to `postprocess_fn`, and takes its keys for the sites to summarise.
     """
 
-    def __init__(self, latent: dict[str, Any], deterministic: dict[str, Any]) -> None:
+    def __init__(self, latent: dict[str, Any], deterministic: dict[str, Any], progress: Progress):
         super().__init__(latent)
-        self.deterministic = deterministic
+        self.deterministic, self.progress = deterministic, progress
 
-    def tree_flatten(self) -> tuple[tuple[dict, dict], None]:
-        return (dict(self), self.deterministic), None
+    def tree_flatten(self) -> tuple[tuple[dict, dict, Progress], None]:
+        return (dict(self), self.deterministic, self.progress), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, parts: tuple[dict, dict]) -> Latent:
+    def tree_unflatten(cls, _: None, parts: tuple[dict, dict, Progress]) -> Latent:
         return cls(*parts)
+
+
+@register_pytree_node_class
+class Collected(dict):
+    """The values that `MCMC` collects, until they are complete.
+
+    `MCMC` never tells a kernel that a run has ended, or shows it the other chains. But its last act
+    is to put this pytree together from arrays shaped (chain, draw, ...). Those are handed to
+    `finish`, and become the plain dict that the user gets.
+    """
+
+    def __init__(self, values: dict[str, Any], progress: Progress, finish: Callable[..., None]):
+        super().__init__(values)
+        self._progress, self._finish = progress, finish
+
+    def copy(self) -> Collected:
+        return Collected(self, self._progress, self._finish)
+
+    def tree_flatten(self) -> tuple[tuple[dict, Progress], Callable[..., None]]:
+        return (dict(self), self._progress), self._finish
+
+    @classmethod
+    def tree_unflatten(cls, finish: Callable[..., None], parts: tuple[dict, Progress]) -> dict:
+        values, (number, counts) = parts
+        is_table = isinstance(number, jax.Array) and not is_traced(number) and number.ndim == 2
+        # While vectorised chains run, their draws lie along the first axis instead.
+        if not (is_table and number.size and (np.diff(np.array(number), prepend=0) > 0).all()):
+            return cls(*parts, finish)
+        finish(jax.device_get(values), {name: np.asarray(x)[:, -1] for name, x in counts.items()})
+        return values
 
 
 @register_pytree_node_class
@@ -58,3 +95,7 @@ class KernelState(NamedTuple):
     num_warmup: Any
     rng_key: jax.Array
     edition: Edition
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))

@@ -8,7 +8,7 @@ import pytest
 from devices.samplers import Y, assert_same, breaking, by_hand, model
 
 import gibbs_jax as gj
-from gibbs_jax.driver import kernels
+from gibbs_jax.driver import compiler
 from gibbs_jax.driver.runner import Runner
 
 SHORT = {"num_samples": 40, "num_warmup": 10, "thinning": 2, "progress": False}
@@ -49,7 +49,7 @@ def main():
 
     # Vectorised on each device, as on a host with three GPUs.
     plain = gj.sample(0, model, {"y": Y}, num_chains=8, **SHORT)
-    kernels.platform_of = lambda _: "gpu"
+    compiler.platform_of = lambda _: "gpu"
     jax.config.update("jax_transfer_guard_host_to_device", "disallow")
     fit = gj.sample(0, model, {"y": Y}, num_chains=8, devices=devices, **SHORT)
     assert_same(fit.draws, plain.draws)

@@ -7,7 +7,7 @@ import pytest
 from devices.samplers import assert_same, breaking, by_hand
 
 import gibbs_jax as gj
-from gibbs_jax.driver.capacity import Capacity
+from gibbs_jax.driver.layout import Capacity
 from gibbs_jax.driver.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore::gibbs_jax.ConvergenceWarning")
@@ -74,7 +74,7 @@ def hungry():
 def test_groups_are_split_to_fit_the_memory(monkeypatch, as_accelerator, groups, guesses):
     options = {"num_samples": 1, "num_warmup": 0, "num_chains": 19, "progress": False}
     whole = gj.sample(0, hungry(), **options)
-    monkeypatch.setattr("gibbs_jax.driver.kernels.memory_limit", lambda _: 30_000_000 + guesses)
+    monkeypatch.setattr("gibbs_jax.driver.compiler.memory_limit", lambda _: 30_000_000 + guesses)
     if not guesses:
         monkeypatch.setattr(Capacity, "guess", lambda _: 19)
     split = gj.sample(0, hungry(), **options)
@@ -84,7 +84,7 @@ def test_groups_are_split_to_fit_the_memory(monkeypatch, as_accelerator, groups,
 
 @pytest.mark.parametrize(("limit", "num_chains"), [(10**6, 1), (10**6, 10**5)])
 def test_what_cannot_fit_is_refused(monkeypatch, as_accelerator, limit, num_chains):
-    monkeypatch.setattr("gibbs_jax.driver.kernels.memory_limit", lambda _: limit)
+    monkeypatch.setattr("gibbs_jax.driver.compiler.memory_limit", lambda _: limit)
     with pytest.raises(MemoryError, match=f"{num_chains:,} chains need .* on each device"):
         gj.sample(0, hungry(), num_samples=1, num_chains=num_chains, progress=False)
 

@@ -12,10 +12,9 @@ from derive.rule_models import RULES, X, normal, sd
 from numpyro import deterministic, sample
 
 import gibbs_jax as gj
-from gibbs_jax.driver.compiler import Compiler
-from gibbs_jax.driver.kernels import _compiled
+from gibbs_jax.driver.compiler import Compiler, _recent
 from gibbs_jax.driver.programs import precision
-from gibbs_jax.driver.session import runner_for
+from gibbs_jax.driver.runner import runner_for
 from gibbs_jax.engine.tracing import Tracer
 
 CHAINS = 64  # enough for loops to shrink once
@@ -84,7 +83,7 @@ def faults_in_sample(monkeypatch, sampler):
         with runner_for(Tracer().chain(jax.random.key(0), *parts), CHAINS, 1):
             assert {"_start", "advance"} <= set(names)
     finally:
-        _compiled.clear()
+        _recent.clear()
     return found
 
 

@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from monte_carlo import assert_mean, mean_and_error
 
 import gibbs_jax as gj
-from gibbs_jax.driver import capacity, kernels
+from gibbs_jax.driver import compiler, layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::gibbs_jax.ConvergenceWarning")
 PLATFORM = os.environ.get("GIBBS_JAX_TEST_PLATFORM", "gpu")
@@ -30,7 +30,7 @@ def on_device(monkeypatch):
     def sample(*arguments, **options):
         with monkeypatch.context() as patch:
             if PLATFORM == "cpu":
-                patch.setattr(kernels, "platform_of", lambda _: "gpu")
+                patch.setattr(compiler, "platform_of", lambda _: "gpu")
             return gj.sample(*arguments, progress=False, **options)
 
     return sample
@@ -71,10 +71,10 @@ def test_float32_products_keep_all_their_bits(on_device):
 
 
 def test_chains_that_need_more_than_all_the_memory_run_in_groups(on_device, monkeypatch):
-    limit = capacity.memory_limit(jax.local_devices())
+    limit = layout.memory_limit(jax.local_devices())
     assert limit or PLATFORM == "cpu"
     # A small share of the memory, so that the benchmark's processes keep theirs.
-    monkeypatch.setattr(kernels, "memory_limit", lambda _: 2**26)
+    monkeypatch.setattr(compiler, "memory_limit", lambda _: 2**26)
 
     def sweep(key, x):
         return jnp.cumsum(jnp.sin(x * jnp.arange(2**17)))[-7:].mean() + gj.random.normal(key)

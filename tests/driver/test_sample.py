@@ -26,7 +26,7 @@ def independent(key, state):
 
 @pytest.fixture(params=[1, 2])
 def cores(request, monkeypatch):
-    monkeypatch.setattr("gibbs_jax.driver.session.available_cores", lambda: request.param)
+    monkeypatch.setattr("gibbs_jax.driver.runner.available_cores", lambda: request.param)
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ def test_a_chains_draws_depend_on_neither_groups_nor_cores_nor_rounds(monkeypatc
     sampler = gj.Sampler(START, sweep, values=lambda state: {"z": state["x"] @ DATA.T})
 
     def draws(num_chains, cores):
-        monkeypatch.setattr("gibbs_jax.driver.session.available_cores", lambda: cores)
+        monkeypatch.setattr("gibbs_jax.driver.runner.available_cores", lambda: cores)
         return gj.sample(0, sampler, num_chains=num_chains, progress=False).draws["z"]
 
     few, grouped = draws(3, cores=1), draws(67, cores=2)
@@ -94,6 +94,6 @@ def test_a_chains_draws_depend_on_neither_groups_nor_cores_nor_rounds(monkeypatc
     monkeypatch.setattr("gibbs_jax.driver.runner._SECONDS_PER_GROUP", 1e-4)
     np.testing.assert_array_equal(draws(3, cores=3), few)
     monkeypatch.undo()
-    monkeypatch.setattr("gibbs_jax.driver.kernels.platform_of", lambda _: "gpu")
+    monkeypatch.setattr("gibbs_jax.driver.compiler.platform_of", lambda _: "gpu")
     monkeypatch.setattr("gibbs_jax.driver.layout._ACCELERATOR_BYTES", (2**20, 2**22))
     np.testing.assert_allclose(draws(3, cores=1), few, rtol=1e-10, atol=1e-12)

@@ -166,6 +166,7 @@ class Counting:
         return state | {"mu": state["mu"] + 1000}
 
 
+@pytest.mark.filterwarnings("ignore::gibbs_jax.ConvergenceWarning")
 def test_tuning_stops_on_time_and_runs_continue():
     kernel = gj.Kernel(normal, steps={"mu": Counting()}, init={"mu": 0.0})
     mcmc = MCMC(kernel, num_warmup=3, num_samples=4, thinning=2, progress_bar=False)
