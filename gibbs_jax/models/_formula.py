@@ -10,7 +10,7 @@ import keyword
 import re
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from operator import mul
 from typing import Any, Literal, NamedTuple
 
@@ -96,8 +96,12 @@ class Formula:
     groups: list[GroupTerm]
     trials: list[Term] = field(default_factory=list)  # One, after `cbind(successes, failures)`.
 
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
     def alias(self, name: str) -> str:
-        return f"_column{self.names.index(name)}_"
+        return f"_column{self._numbers[name]}_"
 
     def restored(self, text: Any) -> str:
         return _ALIAS.sub(lambda match: self.names[int(match[1])], str(text))
@@ -283,11 +287,5 @@ def columns(
     numeric = {counted, *parsed.columns(parsed.offsets), *extra}
     used = [*parsed.columns([parsed.response, *parsed.predictors]), *parsed.grouping, *extra]
     values = _CATEGORIES.sub("", " ".join(map(str, [parsed.response, *parsed.predictors])))
-    return {
-        name: "number"
-        if name in numeric
-        else "either"
-        if parsed.alias(name) in values
-        else "category"
-        for name in used
-    }
+    either = {parsed.restored(match[0]) for match in _ALIAS.finditer(values)}
+    return {x: "number" if x in numeric else "either" if x in either else "category" for x in used}
