@@ -7,6 +7,7 @@ Run `python experiments/benchmark.py`, on Linux with nothing else running. Resul
     benchmark.py --seeds 0                      then every other peer, once
     benchmark.py --peers none --redo            our rows again
     benchmark.py --peers nuts --scale 10 --seeds 0 --no-start
+    benchmark.py --peers nuts --workloads volatility nested    some of `field_workloads.py`
 
 Use another output folder for another version of JAX. NumPyro needs the `benchmark` extra to
 enumerate discrete sites. JAGS, MCMCpack and bayesm are reached through `Rscript`. nutpie runs in
@@ -17,6 +18,7 @@ import argparse
 import os
 import sys
 
+from field_workloads import FIELD
 from harness import comparison, report
 from harness.comparison import Entry
 from harness.session import Session, add_options, positive
@@ -95,7 +97,7 @@ def main(arguments: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, groups = parser.add_argument, ["all", "best", "nuts", "none", "numpyro-dense"]
-    add("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    add("--workloads", nargs="+", default=list(WORKLOADS), choices=[*WORKLOADS, *FIELD])
     add("--peers", nargs="+", default=["all"], choices=groups + PEERS)
     add("--scale", type=positive, default=1.0, help="multiplies the size of the data")
     add("--no-start", action="store_true", help="only extrapolate the times to an answer")
@@ -108,7 +110,7 @@ def main(arguments: list[str] | None = None) -> None:
         measure(session, options, workload)
 
     records = session.records(scale=options.scale)
-    by_workload = {name: [r for r in records if r["problem"] == name] for name in WORKLOADS}
+    by_workload = {name: [r for r in records if r["problem"] == name] for name in WORKLOADS | FIELD}
     results = {name: comparison.entries(own) for name, own in by_workload.items() if own}
     sections = [
         f"## Warm rates at scale {options.scale:g}",

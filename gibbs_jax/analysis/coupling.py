@@ -47,6 +47,17 @@ class Coupling:
             colours[element] = next(c for c in itertools.count() if c not in taken)
         return colours
 
+    def colours_to_read(self) -> np.ndarray:
+        """Colours for which each edge's second element has no like among the first's neighbours.
+
+        A matrix of this pattern can be read from its products with each colour's indicator.
+        """
+        from scipy.sparse import identity, triu
+
+        matrix = self._matrix()
+        clashes = triu(matrix, 1).T @ (matrix + identity(self.size))
+        return Coupling(self.size, *triu(clashes + clashes.T, 1).nonzero()).colours()
+
     def clusters(self, limit: int) -> np.ndarray | None:
         """The connected components as rows padded with -1, if none has over `limit` elements."""
         if self.independent:

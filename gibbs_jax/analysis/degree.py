@@ -27,6 +27,14 @@ def degrees(outputs: Sequence[Node], unknowns: Iterable[Node]) -> list[Degree]:
     return _degrees(outputs, dict.fromkeys(unknowns, Degree(1)))
 
 
+def affine_inputs(outputs: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
+    """The largest affine expressions, through which alone the outputs depend on the variables."""
+    nodes = ancestors(outputs, is_leaf=lambda node: node.variables.isdisjoint(variables))
+    found = dict(zip(nodes, degrees(nodes, variables), strict=True))
+    ends = [*outputs, *(x for node in nodes if found[node].order > 1 for x in node.inputs)]
+    return [node for node in dict.fromkeys(ends) if found[node].order == 1]
+
+
 def _degrees(outputs: Sequence[Node], given: Mapping[Node, Degree]) -> list[Degree]:
     found = dict(given)
     variables = frozenset().union(*(node.variables for node in given))

@@ -14,10 +14,13 @@ import numpy as np
 from jax import lax
 
 from gibbs_jax.analysis.operations import moved, rearranged, reshape
+from gibbs_jax.analysis.reach import is_known, reaches, table
 from gibbs_jax.analysis.signs import number
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
+
+MAX_LAGS = 32
 
 
 def unroll_scans(nodes: Any, steps: list[Node]) -> Any:
@@ -81,7 +84,27 @@ class _Scan:
             )
         elif self._is_delay(x, pending):
             self.series[x] = graph.trace(self._delayed, first, *self._mapped([update]))
+        elif depth := self._memory(x, pending):
+            # Each pass makes the elements right that are one step older.
+            self.series[x] = graph.trace(lambda a: lax.broadcast(a, [self.length]), first)
+            for _ in range(depth):
+                self.series[x] = graph.trace(self._delayed, first, *self._mapped([update]))
         return x in self.series
+
+    def _memory(self, x: Node, pending: Sequence[Node]) -> int | None:
+        """The steps after which a carry has forgotten its value, as one that holds lags does."""
+        update = self.update[x]
+        if not 1 < x.size <= MAX_LAGS or update.variables.intersection(pending) != {x}:
+            return None
+        (reach,) = reaches([update], [x])
+        if not reach or not is_known(reach):
+            return None
+        sources, remembers = table(reach), np.ones(x.size, bool)
+        for depth in range(1, x.size + 1):
+            remembers = np.any((sources >= 0) & remembers[sources], axis=1)
+            if not remembers.any():
+                return depth
+        return None
 
     def _is_counter(self, update: Node) -> bool:
         return not update.shape and update.dtype.kind == "i" and number(update.inputs[1]) == 1

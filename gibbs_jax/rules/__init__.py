@@ -24,6 +24,7 @@ from gibbs_jax.rules import (
     slices,
     sufficient,
     ties,
+    whitening,
 )
 from gibbs_jax.rules.family import Conjugate
 from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Rule
@@ -37,6 +38,7 @@ DEFAULT: tuple[Rule, ...] = (
     shrinkage.RULE,
     integration.RULE,
     fitted.RULE,
+    whitening.RULE,
     markov.RULE,
     enumeration.RULE,
     gaussian.RULE,

@@ -8,6 +8,7 @@ should be about equally fast. The name in brackets is the comparison that shows 
 # Between rules.
 FITTED_DIMENSIONS = 32  # [fitted] Above, an independent proposal is seldom accepted.
 LABELS_PER_DIMENSION = 40  # [labels] Below, the summed-out posterior is far from normal.
+ADAPTED_DIMENSIONS = 8  # [fitted] The same for a proposal that is learnt in warm-up.
 HAMILTONIAN_DIMENSIONS = 32  # [hamiltonian] Above, NUTS beats a dense metric.
 ELLIPTICAL_DIMENSIONS = 16  # [elliptical] Below, other general kernels are as good.
 SLICED_ELEMENTS = 16  # [sliced] Above, independent elements are better sliced than moved jointly.
@@ -20,7 +21,8 @@ DENSE_GAUSSIAN = 1500  # [dense] Elements of a dense precision that is factorise
 SMALL_SITE = 16  # [border] A Gaussian site up to this size joins the dense border.
 BORDER = 64  # [border] Elements of that border.
 CLUSTER = 8  # [cluster] Elements of each of many independent Gaussian groups.
-BANDWIDTH = 12  # [band]
+BANDWIDTH = 32  # [band] Of a precision that is factorised along its band.
+CORE = 10  # [colours] A sparse factor's dense core, over the root of its size. Maps need about 7.
 SPARSE_AS_DENSE = 200  # [colours] Above, an irregular sparse precision is drawn by colours.
 CELLS_PER_ROW = 12  # [table] Up to here, two crossed factors' table is stored densely.
 FEW_VALUES = 8  # [values] Up to here each value of a label gets code of its own.

@@ -16,7 +16,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import sample
 
-from gibbs_jax.analysis.degree import degrees
+from gibbs_jax.analysis.degree import affine_inputs, degrees
 from gibbs_jax.analysis.reach import is_known, is_single, reaches
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
@@ -113,11 +113,11 @@ def _combined(levels: np.ndarray, amount: Node, shape: tuple[int, ...]) -> Node:
 
 
 def _predictors(terms: Sequence[Term], sites: Sequence[Site]) -> list[Node] | None:
-    """The largest affine expressions, through which alone the terms depend on the sites."""
-    logs = [term.log for term in terms]
-    nodes = graph.ancestors(logs)
-    found = dict(zip(nodes, degrees(nodes, [site.variable for site in sites]), strict=True))
-    ends = [*logs, *(x for node in nodes if found[node].order > 1 for x in node.inputs)]
+    """The terms' affine inputs, if their coefficients are fixed."""
+    variables = [site.variable for site in sites]
+    ends = affine_inputs([term.log for term in terms], variables)
+    nodes = graph.ancestors(ends)
+    found = dict(zip(nodes, degrees(nodes, variables), strict=True))
 
     def unscaled(node: Node) -> Node:
         """What does not change has no multiple that does, so a weight need not be known."""
@@ -128,7 +128,7 @@ def _predictors(terms: Sequence[Term], sites: Sequence[Site]) -> list[Node] | No
             node = varying[0]
         return node
 
-    affine = list(dict.fromkeys(unscaled(node) for node in ends if found[node].order == 1))
+    affine = list(dict.fromkeys(map(unscaled, ends)))
     fixed = not any(found[x].coefficients or isinstance(x.aval, tuple) for x in affine)
     return affine if fixed else None
 

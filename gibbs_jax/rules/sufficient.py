@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.ops import segment_sum
@@ -163,13 +164,18 @@ def _cross_table(
         fits.append(-segment_sum(c * left, i, size) / jnp.where(count > 0, count, 1))
         left = left + c * fits[-1][i]
     pairs = []
-    for (i, c, rows), (j, d, cols) in itertools.combinations(factors, 2):
-        dense = rows * cols <= costs.CELLS_PER_ROW * len(left)
-        pairs.append(
-            segment_sum(c * d, i * cols + j, rows * cols).reshape(rows, cols)
-            if dense
-            else (c * d, i, j)
-        )
+    for ((i, c, rows), (j, d, cols)), nodes in zip(
+        itertools.combinations(factors, 2), itertools.combinations(groups.values(), 2), strict=True
+    ):
+        weights = c * d
+        if all(node.known for node in nodes):  # Nested factors fill few cells, and that shows.
+            first, second = (np.maximum(x, 0).astype(np.int64) for x in fold(nodes))
+            cells, inverse = np.unique(first * cols + second, return_inverse=True)
+            weights, (i, j) = segment_sum(weights, inverse, len(cells)), np.divmod(cells, cols)
+        if rows * cols <= costs.CELLS_PER_ROW * len(weights):
+            pairs.append(segment_sum(weights, i * cols + j, rows * cols).reshape(rows, cols))
+        else:
+            pairs.append((weights, jnp.asarray(i), jnp.asarray(j)))
     return {
         "total": jnp.sum(left**2),
         "columns": (fit, times(design.T, left), gram),

@@ -142,6 +142,38 @@ class Bordered(NamedTuple):
         return jnp.concatenate([self.inner.diagonal(), corner])
 
 
+class LowRank(NamedTuple):
+    """For LL' + VV' with a thin V: the factor L times the symmetric root of I + WW', W = L^-1 V."""
+
+    inner: Factorisation
+    columns: Array
+    axes: Array  # W, rotated so that its columns are orthogonal.
+    squares: Array  # Their squared lengths.
+
+    @classmethod
+    def of(cls, inner: Factorisation, columns: Array) -> LowRank:
+        axes = inner.lower(columns)
+        if axes.shape[1] > 1:
+            axes = product(axes, jnp.linalg.eigh(product(axes.T, axes))[1])
+        return cls(inner, columns, axes, jnp.sum(axes**2, axis=0))
+
+    def lower(self, v: Array) -> Array:
+        return self._shrunk(self.inner.lower(v))
+
+    def upper(self, v: Array) -> Array:
+        return self.inner.upper(self._shrunk(v))
+
+    def half_log_determinant(self) -> Array:
+        return self.inner.half_log_determinant() + jnp.log1p(self.squares).sum() / 2
+
+    def diagonal(self) -> Array:
+        return self.inner.diagonal() + jnp.sum(self.columns**2, axis=1)
+
+    def _shrunk(self, v: Array) -> Array:
+        root = jnp.sqrt(1 + self.squares)
+        return v - times(self.axes, times(self.axes.T, v) / (root * (1 + root)))
+
+
 def product(a: ArrayLike, b: ArrayLike) -> Array:
     """`a @ b` in full precision. A CPU gives that anyway, and is far slower if it is asked to."""
     return jnp.matmul(a, b, precision=None if jax.default_backend() == "cpu" else "highest")

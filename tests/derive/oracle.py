@@ -16,7 +16,7 @@ from scipy import special, stats
 from gibbs_jax.problem.problem import Problem
 from gibbs_jax.reading.arguments import snapshot
 from gibbs_jax.reading.reader import read_model
-from gibbs_jax.rules import DEFAULT, Declined, centring, conjugate, family, gaussian, sufficient
+from gibbs_jax.rules import DEFAULT, Declined, centring, conjugate, family, precisions, sufficient
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.update import Conditional
 
@@ -121,7 +121,7 @@ class Oracle:
             found.append(_sum(terms, point) + jacobian)
         assert_parallel(found, map_list(self.reference, self.points), "centred terms")
         for update in textbook_updates(offer.easier):
-            if isinstance(update, gaussian.Gaussian):
+            if isinstance(update, precisions.Gaussian):
                 self._check_update(update, sites, points, lambda point: _sum(terms, point))
         return True
 
@@ -219,7 +219,7 @@ def _normalised(update, traced, joint):
             return joint(point) - special.logsumexp(np.nan_to_num(logs, nan=-np.inf))
 
         return by_counting
-    if isinstance(update, gaussian.Gaussian) and update.integrable:
+    if isinstance(update, precisions.Gaussian) and update.integrable:
 
         def moments(env):
             factor = update.factorised(env)

@@ -12,7 +12,7 @@ from numpyro import sample
 from numpyro.infer.util import log_density
 
 import gibbs_jax as gj
-from gibbs_jax.rules import gaussian
+from gibbs_jax.rules import precisions
 
 pytestmark = pytest.mark.x64
 
@@ -41,7 +41,7 @@ def test_heavy_damping_leaves_the_posterior_as_it_is(model, structure, monkeypat
     covariance = np.linalg.inv(-curvature)
     mean = covariance @ slope
 
-    monkeypatch.setattr(gaussian, "DAMPING", 0.3 / np.finfo(np.float32).eps)
+    monkeypatch.setattr(precisions, "DAMPING", 0.3 / np.finfo(np.float32).eps)
     with jax.enable_x64(False):
         sampler = gj.derive(model, {"y": Y}, textbook=True)
         assert sampler.plan.methods("x") == [f"Gaussian block, {structure}"]

@@ -1,0 +1,375 @@
+"""Gibbs sampling in whitened space, for Gaussian latents x under any likelihood of predictors.
+
+Warm-up stands a Gaussian in for each row's likelihood. With the prior that gives x a mean m and a
+precision LL' for any hyperparameters, and z = L'(x - m) is then nearly standard normal and nearly
+independent of them. So they move with z held, and z moves by Hamiltonian steps that are exact for
+a standard normal. Both accept on the true density: a poor stand-in costs only speed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array, lax
+from numpyro import sample
+
+from gibbs_jax import random
+from gibbs_jax.analysis.degree import affine_inputs, degrees
+from gibbs_jax.analysis.reach import is_single, reaches
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.graph import Node, evaluate
+from gibbs_jax.problem.coordinates import Coordinates
+from gibbs_jax.problem.model import (
+    Env,
+    Role,
+    Site,
+    Term,
+    conditioned,
+    log_density,
+    touching,
+    with_safe_logs,
+)
+from gibbs_jax.problem.plan import Block
+from gibbs_jax.problem.problem import Problem, connected, dimension, names, sources
+from gibbs_jax.problem.quadratic import Quadratic
+from gibbs_jax.rules import costs, gaussian, hamiltonian
+from gibbs_jax.rules.examples import normal, sd, zeros
+from gibbs_jax.rules.planner import Planner
+from gibbs_jax.rules.precisions import Gaussian
+from gibbs_jax.rules.rule import Declined, Example, Offer, Offers, Rule
+from gibbs_jax.rules.slices import is_separable
+from gibbs_jax.rules.update import Flag, Memory, Update
+from gibbs_jax.steps import adaptive
+from gibbs_jax.steps.gaussian import Factorisation, LowRank
+
+CLIMBS = 20  # The first sweeps of warm-up, which are Newton steps with noise.
+MAX_STEPS = 64
+TARGET_ACCEPTANCE = 0.8
+
+
+def _offers(problem: Problem, planner: Planner) -> Offers:
+    free = [site for site in problem.open if _has_gaussian_prior(site, problem.terms)]
+    yield Declined([s for s in problem.open if s not in free], "its prior is not Gaussian")
+    large = [site for site in free if site.size > costs.HAMILTONIAN_DIMENSIONS]
+    # With fewer digits, the way to z and back may not lead to the same x.
+    is_precise = jnp.result_type(float) == jnp.float64
+    hard = planner.conditionals(problem)[1] if large and is_precise else ()
+    seeds = [site for site in free if planner.forces(RULE, site)]
+    seeds = seeds or [site for site in large if site in hard and not is_separable(problem, site)]
+    reason = "it is small, has independent elements or an exact draw, or is in float32"
+    yield Declined([site for site in free if site not in seeds], reason)
+    for group in connected(seeds, problem.terms):
+        found = _grown(group, [site for site in free if site not in seeds], problem)
+        if isinstance(found, str):
+            yield Declined(group, found)
+        else:
+            parents = _parents(found, problem)
+            yield Offer([*found.sites, *parents], partial(Whitened, found, parents, problem.terms))
+
+
+def _has_gaussian_prior(site: Site, terms: Sequence[Term]) -> bool:
+    own = [term.log for term in terms if term.place == site.place]
+    orders = [degree.order for degree in degrees(own, [site.variable])]
+    is_flat = 2 not in orders  # A large site's prior is then in some factor.
+    if site.kind != "real" or site.bounds or (is_flat and site.size <= costs.SMALL_SITE):
+        return False
+    return max(orders, default=0) <= 2
+
+
+class Rows(NamedTuple):
+    """Terms that depend on the latents only through the `predictors`, element by element."""
+
+    terms: list[Term]
+    predictors: list[Node]
+
+    @classmethod
+    def of(cls, terms: Sequence[Term], sites: Sequence[Site]) -> Rows | None:
+        logs = [term.log for term in terms]
+        predictors = affine_inputs(logs, [site.variable for site in sites])
+        if any(isinstance(x.aval, tuple) for x in predictors):
+            return None
+        alone = {x: graph.variable(x) for x in predictors}
+        logs = graph.replace(logs, alone)
+        single = all(is_single(reach) for x in alone.values() for reach in reaches(logs, [x]))
+        return cls(list(terms), predictors) if single else None
+
+    def expansion(self, env: Env) -> list[tuple[Array, Array, Array]]:
+        """Each predictor, and the slope and curvature of the terms along its elements."""
+        found = []
+        for node, value in zip(self.predictors, evaluate(self.predictors, env), strict=True):
+            gradient = jax.grad(lambda x, node=node: log_density(self.terms, env | {node: x}))
+            slope, bend = jax.jvp(gradient, (value,), (jnp.ones_like(value),))
+            found.append((value, slope, -bend))
+        return found
+
+
+class StandIn(NamedTuple):
+    """A Gaussian near the conditional of `sites`.
+
+    Its density is `form`. In that, `rows` are replaced by quadratics about a point, for which there
+    are three `variables` each. All but the `dense` terms have the precision of `layout`.
+    """
+
+    sites: Sequence[Site]
+    rows: Rows
+    variables: list[tuple[Node, ...]]
+    form: Quadratic
+    layout: Gaussian
+    dense: Rows
+
+
+def _split(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Term], Rows | None]:
+    """The terms that are at most quadratic in the sites, and the others. Guards are in neither."""
+    own = [t for t in touching(terms, *sites) if t.role in (Role.DENSITY, Role.GENERIC)]
+    found = degrees([term.log for term in own], [site.variable for site in sites])
+    simple = [term for term, degree in zip(own, found, strict=True) if degree.order <= 2]
+    return simple, Rows.of(with_safe_logs([term for term in own if term not in simple]), sites)
+
+
+def _grown(sites: list[Site], others: Sequence[Site], problem: Problem) -> StandIn | str:
+    """The stand-in for the sites, and for those others that enter the same predictors."""
+    terms, rows = problem.terms, _split(sites, problem.terms)[1]
+    if reason := hamiltonian.obstacle(sites, touching(terms, *sites)):
+        return reason
+    if rows is None:
+        return "its likelihood is no function of predictors, row by row"
+    if (found := _stand_in(sites, terms)) is None:
+        return "its precision has no structure that is cheap to factorise"
+    border: list[Site] = []
+    for site in sorted(others, key=lambda site: -site.size):
+        is_small = site.size <= costs.SMALL_SITE
+        if not touching(touching(terms, site), *sites) or dimension(border) > costs.BORDER // 2:
+            continue
+        more = _split([*sites, *border, site], terms)[1]
+        if more is None or (len(more.terms), len(more.predictors)) != tuple(map(len, rows)):
+            continue
+        if is_small:
+            border.append(site)
+        elif larger := _stand_in([*sites, site], terms):
+            sites, found = [*sites, site], larger
+    return (_stand_in([*sites, *border], terms) if border else None) or found
+
+
+def _stand_in(sites: Sequence[Site], terms: Sequence[Term]) -> StandIn | None:
+    simple, rows = _split(sites, terms)
+    assert rows is not None
+    variables = [tuple(graph.variable(x) for _ in range(3)) for x in rows.predictors]
+    for x, (point, slope, curvature) in zip(rows.predictors, variables, strict=True):
+        place = rows.terms[0].place
+        simple += [Term(slope * x, place), Term.square(x - point, curvature, place)]
+    # A constraint on a sum joins all the elements, but adds only one dimension to the precision.
+    large = [site.variable for site in sites if site.size > costs.SMALL_SITE]
+    logs = [term.log for term in simple]
+    found = zip(simple, degrees(logs, large), reaches(logs, large), strict=True)
+    dense = Rows.of([t for t, degree, reach in found if degree.order == 2 and reach is None], sites)
+    if dense is None or sum(x.size for x in dense.predictors) > min(
+        costs.SMALL_SITE, dimension(sites) // 8
+    ):
+        dense = Rows([], [])
+    form = Quadratic.find(sites, [term for term in simple if term not in dense.terms])
+    if form is None or (
+        form.size > costs.SPARSE_AS_DENSE and not form.coupling([max(sites, key=lambda s: s.size)])
+    ):
+        return None
+    layout, *others = gaussian.draws_for(form) or [None]
+    if others or not (isinstance(layout, Gaussian) and layout.blocks[0].exact):
+        return None
+    if layout.probes > costs.SPARSE_AS_DENSE * (form.size <= costs.SPARSE_AS_DENSE) + costs.BORDER:
+        return None
+    whole = Quadratic.find(layout.sites, simple)
+    return whole and StandIn(layout.sites, rows, variables, whole, layout, dense)
+
+
+def _parents(stand_in: StandIn, problem: Problem) -> list[Site]:
+    """The few continuous sites that the stand-in depends on."""
+    parents: list[Site] = []
+    for site in problem.open:
+        fixed = site.kind != "integer" and not any(bound.variables for bound in site.bounds)
+        if fixed and site not in stand_in.sites and touching(stand_in.form.terms, site):
+            parents += [site] * (dimension([*parents, site]) <= costs.ADAPTED_DIMENSIONS)
+    return parents
+
+
+class Whitened(Update):
+    reads_density = tunes = True
+
+    def __init__(self, stand_in: StandIn, parents: Sequence[Site], terms: Sequence[Term]) -> None:
+        self.stand_in, self.form, self.layout = stand_in, stand_in.form, stand_in.layout
+        self.terms = with_safe_logs(touching(terms, *stand_in.sites))
+        self.parents = Coordinates(parents, terms) if parents else None
+        self.apart = [term for term in self.terms if not term.touches(*parents)]
+        reason = f"a Gaussian stands in for {sources(stand_in.rows.terms) or 'nothing'}"
+        self.blocks = [Block(names(stand_in.sites), "whitened Hamiltonian", reason)]
+        if parents:
+            reason = f"with the whitened {', '.join(names(stand_in.sites))} held still"
+            self.blocks.append(Block(names(parents), "adaptive Metropolis", reason))
+
+    def start(self, key: Array, env: Env, starts: Env) -> Memory:
+        zero = jnp.zeros(())
+        return {
+            "rows": self._expansion(env),
+            "parents": adaptive.start(self.parents.flatten(env)) if self.parents else (),
+            "angle": zero + 0.5,
+            "tuned": zero,
+            "accepted": jnp.zeros(3),  # The latents, the parents, and the count of sweeps.
+        }
+
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
+        first, second, third = random.split(key, 3)
+        pairs = zip(self.stand_in.variables, memory["rows"], strict=True)
+        own = env | {node: x for nodes, xs in pairs for node, x in zip(nodes, xs, strict=True)}
+        factor, x = self._factorised(own), self.form.vector(own)
+        z = -factor.lower(self.form.linear(own, x, self.layout.from_sites))
+        noise, uniforms = random.normal(first, z.shape), random.uniform(second, (2,))
+        climbing = memory["tuned"] < CLIMBS if tune else False
+
+        angle = memory["angle"] * (0.3 + 0.9 * uniforms[0])
+        steps = jnp.where(climbing, 0, jnp.minimum(jnp.ceil(1.3 / angle), MAX_STEPS))
+        angle = jnp.minimum(angle, (1.3 + 0.4 * uniforms[0]) / steps)
+        new_x, new_z, gain = self._trajectory(own, factor, x, z, noise, angle, steps)
+        moved = jnp.log(uniforms[1]) < gain
+        x, z = jnp.where(moved, new_x, x), jnp.where(moved, new_z, z)
+        if tune:
+            x = lax.cond(climbing, lambda: self._climbed(own, factor, x, noise - z), lambda: x)
+        own |= self.form.entries(x)
+
+        accepted, learnt = jnp.array(False), memory["parents"]
+        if self.parents:
+            accepted, new, learnt = self._move_parents(third, own, factor, z, learnt, tune)
+            own |= {
+                node: jnp.where(accepted & ~jnp.asarray(climbing), value, own[node])
+                for node, value in new.items()
+            }
+        env.update({node: own[node] for node in env})
+        if not tune:
+            return memory | {"accepted": memory["accepted"] + jnp.array([moved, accepted, True])}
+        count = jnp.maximum(memory["tuned"] - CLIMBS, 0)
+        rate, chance = 4 / (count + 4), jnp.exp(jnp.minimum(jnp.nan_to_num(gain, nan=-jnp.inf), 0))
+        change = jnp.where(climbing, 0, (chance - TARGET_ACCEPTANCE) / jnp.sqrt(count + 4))
+        return memory | {
+            "rows": jax.tree.map(
+                lambda a, b: a + rate * (b - a), memory["rows"], self._expansion(env)
+            ),
+            "parents": jax.tree.map(partial(jnp.where, climbing), memory["parents"], learnt),
+            "angle": jnp.clip(memory["angle"] * jnp.exp(change), 1e-6, 5),
+            "tuned": memory["tuned"] + 1,
+        }
+
+    def report(self, memory: Memory) -> dict[str, Array]:
+        latents, parents, count = memory["accepted"]
+        figures = {"acceptance rate": latents / count}
+        return self.labelled(
+            figures | ({"parents' acceptance rate": parents / count} if self.parents else {})
+        )
+
+    def _expansion(self, env: Env) -> list[tuple[Array, Array, Array]]:
+        found = jax.tree.map(
+            partial(jnp.nan_to_num, posinf=0, neginf=0), self.stand_in.rows.expansion(env)
+        )
+        return [(point, slope, jnp.maximum(bend, 0)) for point, slope, bend in found]
+
+    def _factorised(self, env: Env) -> Factorisation:
+        factor, dense = self.layout.factorised(env), self.stand_in.dense
+        if not dense.terms:
+            return factor
+
+        def predictors(x: Array) -> Array:
+            return jnp.concatenate(
+                [*map(jnp.ravel, evaluate(dense.predictors, env | self.form.entries(x)))]
+            )
+
+        zero = jnp.zeros(self.form.size)
+        bends = [bend.ravel() for *_, bend in dense.expansion(env | self.form.entries(zero))]
+        rows = jax.jacrev(predictors)(zero) * jnp.sqrt(jnp.concatenate(bends))[:, None]
+        return LowRank.of(factor, self.layout.from_sites(rows).T)
+
+    def _trajectory(
+        self,
+        env: Env,
+        factor: Factorisation,
+        x: Array,
+        z: Array,
+        momentum: Array,
+        angle: Array,
+        steps: Array,
+    ) -> tuple[Array, Array, Array]:
+        """Rotations of z and its momentum, between kicks from what is not standard normal."""
+        fixed = conditioned(self.terms, self.form.sites, env)
+        density = jax.value_and_grad(
+            lambda x: log_density(self.terms, fixed | self.form.entries(x))
+        )
+
+        def step(carry: tuple) -> tuple:
+            taken, point, p, kick, _, _, first = carry
+            # A first step of no length finds the gradient, so that is compiled once.
+            a = jnp.where(taken == 0, 0, angle)
+            p = p + a / 2 * kick
+            point, p = jnp.cos(a) * point + jnp.sin(a) * p, jnp.cos(a) * p - jnp.sin(a) * point
+            there = x + self.layout.to_sites(factor.upper(point - z))
+            height, gradient = density(there)
+            kick = factor.lower(self.layout.from_sites(gradient)) + point
+            first = jnp.where(taken == 0, height, first)
+            return taken + 1, point, p + a / 2 * kick, kick, there, height, first
+
+        zero = jnp.zeros(())
+        start = zero, z, momentum, jnp.zeros_like(z), x, zero, zero
+        _, point, p, _, there, height, first = lax.while_loop(lambda c: c[0] <= steps, step, start)
+        return there, point, height - first + jnp.sum(momentum**2 - p**2) / 2
+
+    def _climbed(self, env: Env, factor: Factorisation, x: Array, change: Array) -> Array:
+        """As far towards a draw from the stand-in as the density allows, as it may overshoot."""
+        step, shares = (
+            self.layout.to_sites(factor.upper(change)),
+            np.append(0.25 ** np.arange(8), 0),
+        )
+        heights = lax.map(
+            lambda s: log_density(self.terms, env | self.form.entries(x + s * step)), shares
+        )
+        # A typical draw is lower than the mode by half its size.
+        usable = heights > jnp.nanmax(heights) - len(x)
+        return jnp.where(usable.any(), x + jnp.asarray(shares)[jnp.argmax(usable)] * step, x)
+
+    def _move_parents(
+        self, key: Array, env: Env, factor: Factorisation, z: Array, memory: Memory, tune: bool
+    ) -> tuple[Array, Env, Memory]:
+        parents, layout = self.parents, self.layout
+        assert parents is not None
+        terms, old = [*parents.terms, *self.apart], parents.flatten(env)
+
+        def density(vector: Array) -> tuple[Array, Env]:
+            moved, jacobian = parents.at(vector, env)
+            own = self._factorised(moved)
+            white = own.lower(self.form.linear(moved, then=layout.from_sites))
+            moved |= self.form.entries(layout.to_sites(own.upper(white + z)))
+            changed = {node: value for node, value in moved.items() if value is not env.get(node)}
+            return jacobian + log_density(terms, moved) - own.half_log_determinant(), changed
+
+        height = parents.at(old, env)[1] + log_density(terms, env) - factor.half_log_determinant()
+        return adaptive.update(key, density, old, height, memory, tune)
+
+
+def _volatility(y: Any) -> None:
+    path = normal("mu") + sample("path", dist.GaussianRandomWalk(sd("s") / 3, 20))
+    sample("y", dist.Normal(0, jnp.exp(path / 2)), obs=y)
+
+
+def _disease_map(y: Any) -> None:
+    area = np.arange(24)
+    precision = 1.35 * np.eye(24)
+    for offset in (1, 5):
+        precision[area, (area + offset) % 24] = precision[(area + offset) % 24, area] = -0.3
+    u = sample("u", dist.MultivariateNormal(jnp.zeros(24), precision_matrix=precision))
+    sample("y", dist.Poisson(jnp.exp(normal("mu", scale=0.5) + sd("s") / 2 * u)), obs=y)
+
+
+EXAMPLES = [
+    Example(_volatility, zeros(20), "path"),
+    Example(_disease_map, zeros(24, dtype=int), "u"),
+]
+RULE = Rule("whitening", _offers, EXAMPLES, textbook=False)

@@ -1,0 +1,132 @@
+"""Models of many Gaussian latents on default settings, against quadrature in NumPy."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from monte_carlo import assert_mean, assert_moments
+from numpyro import factor, sample
+from numpyro.contrib.control_flow import scan
+from scipy import special, stats
+
+import gibbs_jax as gj
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::gibbs_jax.ConvergenceWarning")]
+SD = np.linspace(0.005, 3, 300)
+
+
+def assert_matches(fit, log_likelihood, site, means, variances):
+    """`sd` has a half-normal prior. The rest is the law of one element given each of `SD`."""
+    weights = special.softmax(log_likelihood - SD**2 / 2)
+    mean = weights @ SD
+    assert_moments(fit.draws["sd"], mean, np.sqrt(weights @ SD**2 - mean**2))
+    mean = weights @ means
+    assert_moments(site, mean, np.sqrt(weights @ (means**2 + variances) - mean**2))
+    assert_mean(site * fit.draws["sd"], weights @ (SD * means))
+
+
+def gaussian(fixed, scaled, y, element):
+    """For y = (x + sd w) + noise, with covariances `fixed` and `scaled` of x and w."""
+    signals = fixed + SD[:, None, None] ** 2 * scaled
+    totals, row = signals + np.eye(len(y)), signals[:, element]
+    solved = np.linalg.solve(totals, np.stack([np.broadcast_to(y, row.shape), row], -1))
+    log = -(solved[..., 0] @ y + np.linalg.slogdet(totals)[1]) / 2
+    return log, *(np.einsum("gi,gik->kg", row, solved) * [[1], [-1]] + [0 * SD, row[:, element]])
+
+
+def test_nested_groups_are_integrated_out():
+    rng = np.random.default_rng(0)
+    room = np.arange(200) % 100
+    school = rng.permutation(100)[room] % 70
+    y = rng.normal(size=100)[room] + 0.5 * rng.normal(size=70)[school] + rng.normal(size=200)
+    district = school % 2
+
+    def model():
+        a = sample("a", dist.Normal(0, 1).expand([2]))
+        b = sample("b", dist.Normal(0, sample("sd", dist.HalfNormal(1))).expand([70]))
+        c = sample("c", dist.Normal(0, 1).expand([100]))
+        sample("y", dist.Normal(a[district] + b[school] + c[room], 1), obs=y)
+
+    fit = gj.sample(0, model, progress=False)
+    same = [np.equal.outer(x, x) * 1.0 for x in (district, school, room)]
+    log, *law = gaussian(same[0] + same[2], same[1], y, 0)
+    draws = fit.draws
+    assert_matches(
+        fit,
+        log,
+        draws["a"][..., district[0]] + draws["b"][..., school[0]] + draws["c"][..., 0],
+        *law,
+    )
+
+
+def test_seasons_carried_through_scan_are_banded():
+    y = np.random.default_rng(0).normal(size=60) + np.tile([2.0, -1, 0, -1], 15)
+
+    def model():
+        sd = sample("sd", dist.HalfNormal(1))
+
+        def step(lags, y):
+            season = sample("season", dist.Normal(-lags.sum(), sd))
+            sample("y", dist.Normal(season, 1), obs=y)
+            return jnp.concatenate([season[None], lags[:-1]]), None
+
+        scan(step, sample("lags", dist.Normal(0, 2).expand([3])), y)
+
+    fit = gj.sample(0, model, progress=False)
+    assert "integrate-out" in fit.sampler.plan.rules("season")
+    rows = list(np.eye(63)[:3])
+    for shock in np.eye(63)[3:]:
+        rows.append(shock - sum(rows[-3:]))
+    first, later = np.split(np.array(rows[3:]), [3], axis=1)
+    log, *law = gaussian(4 * first @ first.T, later @ later.T, y, 59)
+    assert_matches(fit, log, fit.draws["season"][..., 59], *law)
+
+
+def test_a_map_with_a_constraint_on_its_sum_is_whitened():
+    cell = np.arange(225).reshape(15, 15)
+    left, right = np.concatenate([[a[:-1].ravel(), a[1:].ravel()] for a in (cell, cell.T)], 1)
+    y = np.sin(cell / 40).ravel() + np.random.default_rng(0).normal(size=225)
+
+    def model():
+        u = sample("u", dist.ImproperUniform(dist.constraints.real, (), (225,)))
+        factor("neighbours", -jnp.sum((u[left] - u[right]) ** 2) / 2)
+        factor("centre", dist.Normal(0, 0.2).log_prob(u.sum()))
+        mean = sample("mu", dist.Normal(0, 1)) + sample("sd", dist.HalfNormal(1)) * u
+        # A normal likelihood, written so that it is not seen to be quadratic.
+        factor("y", -jnp.sum(jnp.abs(y - mean) ** 2) / 2)
+
+    fit = gj.sample(0, model, num_samples=2000, progress=False)
+    assert fit.sampler.plan.rules("u") == fit.sampler.plan.rules("sd") == ["whitening"]
+    differences = np.eye(225)[left] - np.eye(225)[right]
+    log, *law = gaussian(np.ones((225, 225)), np.linalg.inv(differences.T @ differences + 25), y, 7)
+    assert_matches(fit, log, fit.draws["mu"] + fit.draws["sd"] * fit.draws["u"][..., 7], *law)
+
+
+def test_counts_on_an_autoregression_match_a_filter_on_a_grid():
+    rng, path = np.random.default_rng(0), [0.0]
+    for shock in rng.normal(0, 0.6, 80):
+        path.append(0.8 * path[-1] + shock)
+    y = rng.poisson(np.exp(path[1:]))
+
+    def model():
+        sd = sample("sd", dist.HalfNormal(1))
+
+        def step(previous, y):
+            x = sample("x", dist.Normal(0.8 * previous, sd))
+            sample("y", dist.Poisson(jnp.exp(x)), obs=y)
+            return x, None
+
+        scan(step, 0.0, y)
+
+    fit = gj.sample(0, model, num_samples=2500, progress=False)
+    assert fit.sampler.plan.rules("x") == ["whitening"]
+    grid, log = np.linspace(-7, 5, 241), np.zeros(len(SD))
+    moves = special.softmax(-(((grid - 0.8 * grid[:, None]) / SD[:, None, None]) ** 2) / 2, axis=2)
+    belief = np.tile(np.abs(grid) < 0.01, (len(SD), 1)) * 1.0
+    for count in y:
+        belief = (belief[:, None] @ moves)[:, 0] * stats.poisson.pmf(count, np.exp(grid))
+        log += np.log(belief.sum(axis=1))
+        belief /= belief.sum(axis=1, keepdims=True)
+    assert_matches(
+        fit, log, fit.draws["x"][..., -1], belief @ grid, belief @ grid**2 - (belief @ grid) ** 2
+    )
