@@ -29,6 +29,7 @@ class Problem:
     factors: Sequence[Factor]  # The model's statements as they were read, before any rewrite.
     given: Collection[str] = ()  # The sites that have the user's starting values.
     integrated: Sequence[Site] = ()  # The sites that were integrated out to give these terms.
+    merged: Sequence[Term] = ()  # The terms that gave way to their integrals.
     blocks: Sequence[Block] = ()  # What is planned so far, for the rules that add moves.
     partners: Sequence[set[str]] = ()  # The sites of each of those updates.
     _proofs: dict[Hashable, Any] = field(default_factory=dict)

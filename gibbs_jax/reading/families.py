@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeGuard, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import betaln, i0e, logsumexp
+from jax.scipy.special import i0e, logsumexp
 
 from gibbs_jax.analysis import matrices, odds
 from gibbs_jax.analysis.algebra import Exponent, log, log1m, log_ndtr, power, softplus
@@ -24,7 +24,7 @@ from gibbs_jax.analysis.operations import reshape
 from gibbs_jax.analysis.signs import number, positive
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, call, trace
-from gibbs_jax.steps.links import log_normal_mass
+from gibbs_jax.steps.links import log_normal_mass, log_rising
 
 
 class Part(NamedTuple):
@@ -67,6 +67,11 @@ def _product(n: Array, x: Array) -> Array:
 
 def _lgamma(x: Node) -> Node:
     return call(lax.lgamma, x)
+
+
+def _rising(a: Node, n: Node | float) -> Node:
+    """lgamma(a + n) - lgamma(a), in a form that is not rounding error for a huge a."""
+    return call(log_rising, a, n)
 
 
 def _power_of(x: Node, exponent: Node) -> Node:
@@ -126,7 +131,7 @@ def zero_sum_normal(x: Node, scale: Node, event_shape: Node) -> Parts | None:
 @_family("StudentT")
 def student_t(x: Node, df: Node, loc: Node, scale: Node) -> Parts:
     kernel = trace(jnp.log1p, power(x - loc, 2) * (power(scale, -2) / df)) * ((df + 1) * -0.5)
-    return [kernel, -log(scale), _lgamma((df + 1) * 0.5) - _lgamma(df * 0.5) - log(df) * 0.5]
+    return [kernel, -log(scale), _rising(df * 0.5, 0.5) - log(df) * 0.5]
 
 
 @_family("Cauchy")
@@ -243,20 +248,32 @@ def binomial(x: Node, probs: Node, total_count: Node) -> Parts:
 @_family("NegativeBinomialProbs")
 def negative_binomial(x: Node, total_count: Node, probs: Node) -> Parts:
     kernel = _times(x, log(probs)) + total_count * log1m(probs)
-    if total_count.variables:  # A difference of log gammas would cancel where the count is huge.
-        return [kernel, -call(betaln, total_count, x + 1) - log(total_count + x)]
-    return [kernel, _lgamma(total_count + x) - _lgamma(x + 1)]
+    return [kernel, _rising(total_count, x) - _lgamma(x + 1)]
 
 
-@_family("NegativeBinomialLogits", sometimes=True)
-def negative_binomial_logits(x: Node, total_count: Node, logits: Node) -> Parts | None:
-    probs = odds.probability(logits)
-    return None if probs is None else negative_binomial(x, total_count, probs)
+@_family("NegativeBinomialLogits")
+def negative_binomial_logits(x: Node, total_count: Node, logits: Node) -> Parts:
+    if probs := odds.probability(logits):
+        return negative_binomial(x, total_count, probs)
+    kernel = -_times(x, softplus(-logits)) - total_count * softplus(logits)
+    return [kernel, _rising(total_count, x) - _lgamma(x + 1)]
 
 
-@_family("GammaPoisson", "NegativeBinomial2", sometimes=True)
-def gamma_poisson(x: Node, concentration: Node, rate: Node) -> Parts | None:
+@_family("GammaPoisson", "NegativeBinomial2")
+def gamma_poisson(x: Node, concentration: Node, rate: Node) -> Parts:
     return negative_binomial_logits(x, concentration, -odds.log_odds(rate))
+
+
+@_family("BetaBinomial")
+def beta_binomial(x: Node, concentration1: Node, concentration0: Node, total_count: Node) -> Parts:
+    a, b, n = concentration1, concentration0, total_count
+    return [_rising(a, x) + _rising(b, n - x) - _rising(a + b, n), *_choose(n, x)]
+
+
+@_family("DirichletMultinomial")
+def dirichlet_multinomial(x: Node, concentration: Node, total_count: Node) -> Parts:
+    total, n = trace(lambda a: a.sum(axis=-1), concentration), total_count
+    return [Part(_rising(concentration, x) - _lgamma(x + 1), 1), _lgamma(n + 1) - _rising(total, n)]
 
 
 @_family("GeometricProbs")

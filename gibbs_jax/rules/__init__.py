@@ -16,6 +16,7 @@ from gibbs_jax.rules import (
     hamiltonian,
     integration,
     interweaving,
+    jumps,
     markov,
     noncentring,
     overrelaxed,
@@ -58,6 +59,7 @@ DEFAULT: tuple[Rule, ...] = (
     interweaving.RULE,
     shift.RULE,
     ties.RULE,
+    jumps.RULE,
 )
 
 __all__ = [

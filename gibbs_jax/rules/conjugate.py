@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,10 +22,13 @@ from gibbs_jax.problem.problem import Problem
 from gibbs_jax.rules.examples import zeros
 from gibbs_jax.rules.family import ExponentialFamily, obstacle
 from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Rule
+from gibbs_jax.steps.links import log_rising
 
 
 class Gamma(ExponentialFamily):
     """`x**k` is gamma: k is 1 for a rate or precision, -1 for a variance and -2 for an sd."""
+
+    priors = ("Gamma", "InverseGamma", "Chi2")
 
     @staticmethod
     def fits(site: Site, messages: Messages) -> bool:
@@ -76,6 +80,12 @@ class Gamma(ExponentialFamily):
         shape, rate, k = self.parameters(env)
         return lgamma(shape) - shape * jnp.log(rate) - jnp.log(jnp.abs(k))
 
+    def log_evidence(self, added: Sequence[Array], **prior: Array) -> Array:
+        shape, rate = prior["concentration"], prior["rate"]
+        count, exposure = added[0] / self.exponent.number, -added[1]
+        stretch = shape * jnp.log1p(exposure / rate) + count * jnp.log(rate + exposure)
+        return log_rising(shape, count) - stretch
+
 
 _GAMMA_FAMILIES: dict[float | None, str] = {1.0: "gamma", -1.0: "inverse gamma"}
 _ROOTS = {
@@ -86,6 +96,8 @@ _ROOTS = {
 
 
 class Beta(ExponentialFamily):
+    priors = ("Beta",)
+
     @staticmethod
     def fits(site: Site, messages: Messages) -> bool:
         return len(site.logs) == 2 and set(messages.statistics) <= set(site.logs)
@@ -115,8 +127,14 @@ class Beta(ExponentialFamily):
         a, b = self.parameters(env)
         return lgamma(a) + lgamma(b) - lgamma(a + b)
 
+    def log_evidence(self, added: Sequence[Array], **prior: Array) -> Array:
+        a, b = prior["concentration1"], prior["concentration0"]
+        return log_rising(a, added[0]) + log_rising(b, added[1]) - log_rising(a + b, sum(added))
+
 
 class Dirichlet(ExponentialFamily):
+    priors = ("Dirichlet",)
+
     @staticmethod
     def fits(site: Site, messages: Messages) -> bool:
         return site.kind == "simplex" and set(messages.statistics) <= set(site.logs)
@@ -138,6 +156,10 @@ class Dirichlet(ExponentialFamily):
     def log_partition(self, env: Env) -> Array:
         a = self.concentration(env)
         return lgamma(a).sum(axis=-1) - lgamma(a.sum(axis=-1))
+
+    def log_evidence(self, added: Sequence[Array], **prior: Array) -> Array:
+        a, (counts,) = prior["concentration"], added
+        return log_rising(a, counts).sum(axis=-1) - log_rising(a.sum(axis=-1), counts.sum(axis=-1))
 
 
 class Wishart(ExponentialFamily):

@@ -15,7 +15,7 @@ from gibbs_jax.analysis.signs import number
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node, evaluate
 from gibbs_jax.problem.messages import Messages
-from gibbs_jax.problem.model import Env, Role, Site, bearing_on
+from gibbs_jax.problem.model import Env, Role, Site, Term, bearing_on
 from gibbs_jax.problem.plan import Block
 from gibbs_jax.problem.problem import Problem, sources
 from gibbs_jax.rules.planner import Planner
@@ -29,6 +29,7 @@ class ExponentialFamily(Conditional):
     truncated = False
     normalised = True  # Whether `log_partition` is known where the law is not truncated.
     wanted: Sequence[Node]
+    priors: tuple[str, ...] = ()  # The families for which `log_evidence` is written.
 
     def __init__(self, messages: Messages, family: str, statistics: str) -> None:
         self.messages, self.site = messages, messages.site
@@ -42,6 +43,11 @@ class ExponentialFamily(Conditional):
         self.integrable = self.normalised and not self.truncated and not guarded
         shapes = [node for name, node in self.site.parameters.items() if "concentration" in name]
         self.slows_others = any(node.variables for node in shapes)
+        # Where a concentration is huge, the prior's normaliser cancels the posterior's, and only
+        # rounding error would be left of their difference.
+        parents = frozenset().union(*(x.variables for x in self.site.parameters.values()))
+        is_plain = not self.site.weighted and self.site.variable not in parents
+        self.cancels = self.slows_others and is_plain and self.site.family in self.priors
 
     def natural(self, env: Env) -> list[Array]:
         found = self.messages.coefficients(env)
@@ -50,8 +56,21 @@ class ExponentialFamily(Conditional):
     def log_partition(self, env: Env) -> Array:
         raise NotImplementedError
 
+    def log_evidence(self, added: Sequence[Array], **prior: Array) -> Array:
+        """The rise in `log_partition` from the prior's, when `added` to its natural parameters."""
+        raise NotImplementedError
+
+    def absorbed(self, terms: Sequence[Term]) -> list[Term]:
+        prior = [t for t in terms if t.place == self.site.place and t.role == Role.DENSITY]
+        return list(dict.fromkeys(super().absorbed(terms) + prior * self.cancels))
+
     def log_marginal(self, env: Env) -> Array:
-        return self.messages.constant(env) + jnp.sum(self.log_partition(env))
+        if not self.cancels:
+            return self.messages.constant(env) + jnp.sum(self.log_partition(env))
+        children = Messages(self.site, [t for t in self.terms if t.place != self.site.place])
+        found, prior = children.coefficients(env), evaluate(dict(self.site.parameters), env)
+        added = [found.get(node, jnp.zeros(node.shape)) for node in self.wanted]
+        return children.constant(env) + jnp.sum(self.log_evidence(added, **prior))
 
     def bounds(self, env: Env) -> tuple[Array, Array]:
         low, high = evaluate((self.site.low, self.site.high), env)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -10,10 +10,9 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import sample
 
-from gibbs_jax.analysis.concavity import are_concave
 from gibbs_jax.problem.coordinates import Coordinates
 from gibbs_jax.problem.effects import is_scaled, only_scales
-from gibbs_jax.problem.model import Env, Site, touching
+from gibbs_jax.problem.model import Env, Role, Site, touching
 from gibbs_jax.problem.plan import Block
 from gibbs_jax.problem.problem import Problem, dimension, names, sources
 from gibbs_jax.rules import costs
@@ -22,9 +21,13 @@ from gibbs_jax.rules.examples import zeros
 from gibbs_jax.rules.hamiltonian import obstacle
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.rule import POOR, Declined, Example, Offer, Offers, Rule
+from gibbs_jax.rules.search import doubts, find_modes, is_known
 from gibbs_jax.rules.slices import is_cheap, is_separable
 from gibbs_jax.rules.update import Flag, Memory, Update
 from gibbs_jax.steps import fitted
+from gibbs_jax.steps.modes import Search
+
+VALID_STARTS = 8
 
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
@@ -77,21 +80,31 @@ class Fitted(Update):
         self.given = any(site.name in problem.given for site in sites)
         sizes = [term.log.size for term in problem.terms] + [s.size for s in problem.integrated]
         self.tunes = max(sizes, default=0) > costs.SHARED_WARMUP
-        is_free = all(site.kind == "real" and not site.bounds for site in sites)
-        logs = [term.log for term in self.coordinates.terms]
-        # Climbs from many starts look for other modes, of which a concave density has none.
-        self.starts = 2 if is_free and are_concave(logs, [s.variable for s in sites]) else 32
-        self.has_labels = any(site.kind == "integer" for site in problem.integrated)
+        self.problem = problem
+        terms = [*problem.merged, *(term for term in problem.terms if term.log.op != "integral")]
+        constrained = any(term.role in (Role.GUARD, Role.GENERIC) for term in terms)
+        self.starts = VALID_STARTS if constrained else 0
         reason += f"; the density of these {self.coordinates.size} elements never changes"
         self.blocks = [Block(names(sites), "fitted proposal", reason)]
 
+    @cached_property
+    def found(self) -> Search | None:
+        """The modes, if the data are known and some dispersed point meets the constraints."""
+        if not is_known(self.problem):
+            return None
+        found = find_modes(self.problem, self.coordinates, self.density({}))
+        return found if found.modes.count or not self.starts else None
+
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
-        nodes = list(starts)
-        flatten = jax.vmap(lambda *xs: self.coordinates.flatten(dict(zip(nodes, xs, strict=True))))
+        def flatten(*values: Array) -> Array:
+            return self.coordinates.flatten(dict(zip(starts, values, strict=True)))
+
         # Nothing of this chain's enters the density, so the fit depends on the data alone.
-        density = self.density({node: values[0] for node, values in starts.items()})
-        points = flatten(*(values[: self.starts] for values in starts.values()))
-        x, memory = fitted.start(key, density, points, self.has_labels)
+        found = self.found
+        if found is None:
+            valid = jax.vmap(flatten)(*starts.values()) if self.starts else None
+            found = find_modes(self.problem, self.coordinates, self.density({}), valid)
+        x, memory = fitted.start(key, self.density({}), found, self.coordinates.flatten(env))
         if not self.given:
             env.update(self.coordinates.at(x, env)[0])
         return {"kernel": memory, "point": x}
@@ -101,12 +114,16 @@ class Fitted(Update):
         return {"kernel": fitted.refresh(self.density(env), x, memory["kernel"]), "point": x}
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
-        x, kernel = fitted.update(key, self.density(env), memory["point"], memory["kernel"], tune)
+        single = self.found is not None and bool(self.found.modes.count < 2)
+        x, kernel = memory["point"], memory["kernel"]
+        x, kernel = fitted.update(key, self.density(env), x, kernel, tune, single)
         env.update(self.coordinates.at(x, env)[0])
         return {"kernel": kernel, "point": x}
 
-    def report(self, memory: Memory) -> dict[str, Array]:
-        return self.labelled(fitted.report(memory["kernel"]))
+    def report(self, memory: Memory) -> dict[str, Any]:
+        kernel = memory["kernel"]
+        unsure = doubts(self.problem.open, kernel, fitted.unvisited(kernel))
+        return self.labelled(fitted.report(kernel) | unsure)
 
 
 def _support_from_a_parent(y: Any) -> None:

@@ -70,7 +70,8 @@ def _cost(easier: Problem, hard: Sequence[Site]) -> tuple[float, str]:
 def integrated(problem: Problem, conditionals: Sequence[Conditional]) -> Problem:
     """The problem with the sites of some conditionals, which share no term, integrated out."""
     gone = [site for each in conditionals for site in each.sites]
-    merged = touching(problem.terms, *gone)
+    own = {term for each in conditionals for term in each.absorbed(problem.terms)}
+    merged = [term for term in problem.terms if term in own]
     lost = {term.place.name for term in merged}
     # A site whose prior is now a part of the integral has no family that a rule could rely on.
     sites = [
@@ -79,9 +80,11 @@ def integrated(problem: Problem, conditionals: Sequence[Conditional]) -> Problem
         if site not in gone
     ]
     terms = [term for term in problem.terms if term not in merged]
-    integrals = [Term(c.integral(sites), c.sites[0].place, Role.GENERIC) for c in conditionals]
+    integrals = [
+        Term(c.integral(sites, merged), c.sites[0].place, Role.GENERIC) for c in conditionals
+    ]
     terms += [term for term in integrals if term.log.variables]
-    return problem.rewritten(sites, terms, integrated=gone)
+    return problem.rewritten(sites, terms, integrated=gone, merged=merged)
 
 
 class Integrated(Rewrite):

@@ -12,7 +12,7 @@ from gibbs_jax import random
 from gibbs_jax.analysis.gradients import NO_GRADIENT, is_differentiable
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.problem.model import Env, Site, Term
+from gibbs_jax.problem.model import Env, Site, Term, touching
 from gibbs_jax.problem.plan import Block
 
 Memory = Any  # An update's own part of the state: a pytree of tuning and counters.
@@ -69,13 +69,18 @@ class Conditional(Update):
         """The law that `draw` follows, at the sites' values in `env`, up to a constant."""
         raise NotImplementedError
 
+    def absorbed(self, terms: Sequence[Term]) -> list[Term]:
+        """Those of a problem's terms whose place `log_marginal` takes."""
+        return touching(terms, *self.sites)
+
     def log_marginal(self, env: Env) -> Array:
-        """The sum of `terms` with the sites integrated out, up to a constant."""
+        """The sum of the absorbed terms with the sites integrated out, up to a constant."""
         raise NotImplementedError
 
-    def integral(self, others: Sequence[Site]) -> Node:
+    def integral(self, others: Sequence[Site], terms: Sequence[Term]) -> Node:
         """`log_marginal` as one operation on the other variables, and on those sites' logs."""
-        logs, own = [term.log for term in self.terms], {site.variable for site in self.sites}
+        logs = [term.log for term in self.absorbed(terms)]
+        own = {site.variable for site in self.sites}
         used = [node for node in graph.ancestors(logs) if node.op == "variable" and node not in own]
         inputs = [*used, *(log for site in others if site.variable in used for log in site.logs)]
 
@@ -110,8 +115,10 @@ class Series(Update):
         return [update.refresh(env, own) for update, own in zip(self.updates, memory, strict=True)]
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
-        triples = zip(self.updates, keys_for(key, self.updates), memory, strict=True)
-        return [update(own_key, env, own, tune) for update, own_key, own in triples]
+        moving = [update for update in self.updates if update.blocks]  # Others only set a start.
+        keys = dict(zip(moving, keys_for(key, moving), strict=True))
+        pairs = zip(self.updates, memory, strict=True)
+        return [u(keys[u], env, own, tune) if u.blocks else own for u, own in pairs]
 
     def restore(self, key: Array, env: Env) -> None:
         hiding = [update for update in self.updates if update.hidden]

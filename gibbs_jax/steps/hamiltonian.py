@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from gibbs_jax import random
 from gibbs_jax.steps import hamiltonian_tuning as tuning
+from gibbs_jax.steps.climbing import LogDensity, pull, push
 from gibbs_jax.steps.hamiltonian_tuning import Flag, Memory, report
-from gibbs_jax.steps.modes import LogDensity, pull, push
 
 __all__ = ["Noise", "draw_noise", "report", "start", "transition", "update"]
 

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gibbs_jax.steps.modes import PROBE, LogDensity, bfgs, pull, push
+from gibbs_jax.steps.climbing import PROBE, LogDensity, bfgs, pull, push
 
 Memory = dict[str, Any]
 Flag = bool | Array  # A traced flag lets one compilation serve warm-up and sampling.

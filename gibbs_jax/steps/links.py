@@ -1,4 +1,4 @@
-"""Log-probabilities under the logit and probit links, exact in both tails."""
+"""Log-probabilities that are exact in their tails: the logit and probit links, and gamma ratios."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gibbs_jax.engine.special import lgamma
 from gibbs_jax.random.lanes import in_lanes
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -40,3 +41,17 @@ def log_normal_mass(low: Array, high: Array) -> Array:
     flip = low + high > 0
     near, far = log_ndtr(jnp.where(flip, -low, high)), log_ndtr(jnp.where(flip, -high, low))
     return near + jnp.log(-jnp.expm1(far - near))
+
+
+def log_rising(a: Array, n: Array) -> Array:
+    """lgamma(a + n) - lgamma(a). For a large `a` it is Stirling's series, where nothing cancels."""
+    is_large = (a > 50) & (a + n > 50)
+    small, large = jnp.where(is_large, 1, a), jnp.where(is_large, a, 50 + jnp.abs(n))
+
+    def remainder(z: Array) -> Array:
+        r = 1 / z
+        return r * (1 / 12 - r * r * (1 / 360 - r * r / 1260))
+
+    leading = (large - 0.5) * jnp.log1p(n / large) + n * (jnp.log(large + n) - 1)
+    series = leading + remainder(large + n) - remainder(large)
+    return jnp.where(is_large, series, lgamma(small + jnp.where(is_large, 0, n)) - lgamma(small))

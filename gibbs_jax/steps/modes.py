@@ -1,190 +1,220 @@
-"""Find the modes of a density, with their curvatures, from several starting points.
+"""Find the modes of a density and weigh them, by two independent searches.
 
-The search is BFGS in a trust region, kept as a square root `scale` of the inverse curvature so
-that it stays positive definite. Once a climb stalls, one probe along each column of the scale
-feeds the same update. That makes the columns conjugate, so a quadratic's curvature is then exact,
-and the gradient is needed in one place only. All the climbs advance together.
+A round climbs from dispersed points, half of them for each search. The searches are done when
+both have reached every mode that holds mass, and often enough. Until then further rounds follow,
+whose climbs first try ever more random changes of one coordinate. Those find a narrow peak among
+many.
+
+Summits count as one mode if no valley parts them, or if one is the other with its labels renamed.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.typing import DTypeLike
+from jax import Array
 
-from gibbs_jax.steps.rows import map_rows
+from gibbs_jax.steps.climbing import LogDensity, climb, push, triangular
+from gibbs_jax.steps.rows import Surface, by_row, repeat
 
-LogDensity = Callable[[Array], Array]
+CLIMBS = 32  # in a round, and twice as many for a cheap density
+MOST_ROUNDS, FEWEST_ROUNDS = 8, 3  # allowed to a cheap density, and to a dear or a traced one
+POINTS = {True: 2 * CLIMBS * MOST_ROUNDS, False: CLIMBS * FEWEST_ROUNDS}  # if the data are known
+NEGLIGIBLE_LOG_MASS = 12.0
+TOLERATED_SHARE = 0.05  # of the mass, in modes that the searches do not agree on
+CONFIRMING = 4  # climbs, not all of one search, which must reach a mode
+VALLEY = 2.0  # the fall in log density that parts two modes
+NEAR = 3.0  # standard deviations, within which a valley is only roughness
+_SECONDS, _CALLS_A_ROUND = 20.0, 200
+_ON_THE_WAY = np.array([0.19, 0.47, 0.83])  # uneven, so as not to fall on the crests of a wave
+_IRRATIONAL = np.sqrt([2, 3, 5]) % 1
 
-PROBE = 0.1  # in standard deviations
-NEGLIGIBLE_LOG_MASS = 15.0
+
+class Relabellings(NamedTuple):
+    """Candidates for a symmetry of K labels, as linear maps of the coordinates."""
+
+    swaps: np.ndarray  # (candidate, K - 1, size, size): each exchanges two neighbouring labels
+    rank: np.ndarray  # `rank @ x` is greatest where the labels are in order
 
 
 class Modes(NamedTuple):
-    """One row a climb. Rows that repeat another, or have negligible mass, have `log_mass` -inf."""
+    """One row a mode, the heaviest first. Spare rows have a `log_mass` of -inf."""
 
-    origin: Array  # where the climb began
-    reached: Array  # the log mass of its mode, even if that is repeated or negligible
     location: Array
     scale: Array  # lower triangular
-    log_mass: Array
-
-
-class _Search(NamedTuple):
-    x: Array
     height: Array
-    gradient: Array
-    scale: Array
-    radius: Array
-    probe: Array  # the column to probe next, or -1 while climbing
-    surprise: Array  # how much this round of probes has changed the scale
-    going: Array
+    log_mass: Array  # by Laplace's approximation, without its constant
+    hits: Array  # how many climbs of each search ended here
+
+    @property
+    def share(self) -> Array:
+        xp = self.log_mass.__array_namespace__()
+        mass = xp.exp(self.log_mass - xp.nan_to_num(self.log_mass[0]))
+        return mass / xp.maximum(mass.sum(), 1)
+
+    @property
+    def count(self) -> Array:
+        """How many modes hold mass that is not negligible."""
+        return (self.log_mass > self.log_mass[0] - NEGLIGIBLE_LOG_MASS).sum()
+
+    def rows(self, index: Any) -> "Modes":
+        return Modes._make(x[index] for x in self)
 
 
-def find(log_density: LogDensity, starts: Array, merge_ties: bool | Array) -> Modes:
-    """Climb from `starts` and around. With `merge_ties`, modes of equal height count as one."""
-    origin = _widen(starts)
-    location, height, scale = _climb(log_density, origin)
-    scale = jnp.linalg.qr(scale.mT, mode="r").mT
-    log_volume = jnp.sum(jnp.log(jnp.abs(jnp.diagonal(scale, axis1=1, axis2=2))), axis=1)
-    reached = jnp.where(jnp.isfinite(height + log_volume), height + log_volume, -jnp.inf)
+class Search(NamedTuple):
+    modes: Modes
+    swaps: Array  # the symmetry that held, or else identities
+    unconfirmed: Array  # the share of the mass in modes that too few climbs reached
+    rugged: Array  # whether most climbs end where no other does, and few rounds have been made
 
-    # Entry (i, j) compares mode j with mode i, on the scale of mode i.
-    offset = location[None] - location[:, None]
-    whitened = lax.linalg.triangular_solve(scale, offset, lower=True, transpose_a=True)
-    near = jnp.sum(whitened**2, axis=-1) < 1
-    rounding = 0.01 + 10 * jnp.finfo(starts.dtype).eps * jnp.abs(height)
-    tied = jnp.abs(height - height[:, None]) < rounding
-    order = jnp.arange(len(location))
-    preferred = (height > height[:, None]) | (height == height[:, None]) & (order < order[:, None])
-    same = (near & near.T) | (merge_ties & tied)
-    repeated = jnp.any(same & preferred & (reached > -jnp.inf), axis=1)
-    log_mass = jnp.where(repeated, -jnp.inf, reached)
-    negligible = log_mass < jnp.max(log_mass) - NEGLIGIBLE_LOG_MASS
-    return Modes(origin, reached, location, scale, jnp.where(negligible, -jnp.inf, log_mass))
+    @property
+    def has_rivals(self) -> Array:
+        """Whether a chain could be caught in a second mode, even a light or a relabelled one."""
+        relabels = (self.swaps != np.eye(self.swaps.shape[1])).any()
+        return (self.modes.log_mass[1] > -np.inf) | relabels
 
 
-def extreme(dtype: DTypeLike) -> float:
-    """The logarithm of a parameter beyond which a density may be mostly rounding error."""
-    return -0.6 * math.log(jnp.finfo(dtype).eps)
+def search(
+    log_density: LogDensity,
+    points: Array,
+    relabellings: Relabellings | None = None,
+    smooth: bool = False,
+) -> Search:
+    """The modes that climbs reach from `points`, of which each round takes the next few.
 
-
-def _widen(starts: Array) -> Array:
-    """The starts, then copies with their coordinates shuffled and moved further out.
-
-    Climbs in few dimensions are short, so there are more of them.
+    A density that is known to be `smooth` needs no compass search.
     """
-    count, size = starts.shape
-    stretch = np.array([-1.5, 2.0, -3.0] if size <= 4 else [-1.5], starts.dtype)[:, None, None]
-    waves, rows, columns = np.ogrid[1 : len(stretch) + 1, :count, :size]
-    centre = jnp.mean(starts, axis=0)
-    further = centre + stretch * (starts[(rows + waves * columns) % count, columns] - centre)
-    limit = jnp.max(jnp.abs(starts), axis=0, initial=extreme(starts.dtype))
-    return jnp.concatenate([starts, jnp.clip(further, -limit, limit).reshape(-1, size)])
+    surface = Surface(log_density, points[:CLIMBS])
+    xp, size, dtype = surface.xp, points.shape[1], points.dtype
+    affordable = _SECONDS / (_CALLS_A_ROUND * surface.seconds)
+    count = min(len(points), 2 * CLIMBS if affordable > 2 * MOST_ROUNDS else CLIMBS)
+    rounds = int(np.clip(affordable, FEWEST_ROUNDS, MOST_ROUNDS))
+    points = xp.asarray(points)
 
+    def one_round(number: Any, so_far: Search) -> Search:
+        new = _summits(surface, _scan(surface, points, count, number), smooth)
+        swaps = so_far.swaps
+        if relabellings is not None:
+            new, swaps = _in_order(surface, new, relabellings)
+        both = jax.tree.map(lambda *parts: xp.concatenate(parts), so_far.modes, new)
+        modes, alone = _merged(surface, both)
+        unsure = (modes.hits.min(-1) < 1) | (modes.hits.sum(-1) < CONFIRMING)
+        unsure |= np.arange(2 * count) >= count
+        rugged = (2 * alone[count:].sum() > count) & (number + 1 < FEWEST_ROUNDS)
+        return Search(modes.rows(slice(count)), swaps, (modes.share * unsure).sum(), rugged)
 
-def _climb(log_density: LogDensity, x: Array) -> tuple[Array, Array, Array]:
-    """From each row a local maximum, its log density, and a root of the inverse curvature there."""
-    count, size = x.shape
+    def going(so_far: Search) -> Array:
+        nothing = so_far.modes.log_mass[0] == -np.inf
+        return (so_far.unconfirmed > TOLERATED_SHARE / 2) | so_far.rugged | nothing
 
-    def unfinished(carry: tuple[Array, _Search]) -> Array:
-        return (carry[0] < 200 + 20 * size) & carry[1].going.any()
-
-    def advance(carry: tuple[Array, _Search]) -> tuple[Array, _Search]:
-        turn, search = carry
-        slope, jump, trial = jax.vmap(_aim)(search)
-        height, gradient = map_rows(jax.value_and_grad(log_density), trial, search.going)
-        moved = jax.vmap(_learn)(search, slope, jump, trial, height.astype(x.dtype), gradient)
-        return turn + 1, jax.vmap(_unless_ended)(moved, search)
-
-    # With no gradient yet, the first step has length zero and only evaluates the start.
-    one, climbing = np.ones(count, x.dtype), np.full(count, -1, np.int32)
-    eye = np.tile(np.eye(size, dtype=x.dtype), (count, 1, 1))
-    search = _Search._make(
-        (x, -np.inf * one, jnp.zeros_like(x), eye, one, climbing, 0 * one, one > 0)
+    eye, none = np.eye(size, dtype=dtype), np.full(count, -np.inf, dtype)
+    empty = Modes._make(
+        (points[:count], np.tile(eye, (count, 1, 1)), none, none, np.zeros((count, 2), dtype))
     )
-    _, search = lax.while_loop(unfinished, advance, (jnp.int32(0), search))
-    return search.x, search.height, search.scale
+    swaps = np.tile(eye, (0 if relabellings is None else relabellings.swaps.shape[1], 1, 1))
+    first = Search._make((empty, swaps, np.ones((), dtype), np.False_))
+    with np.errstate(all="ignore"):
+        return repeat(xp, one_round, first, rounds, going)
 
 
-def _aim(search: _Search) -> tuple[Array, Array, Array]:
-    """The whitened slope, the next whitened jump, and the point that it leads to."""
-    slope = pull(search.scale, search.gradient)
-    uphill = slope * jnp.minimum(1, search.radius / jnp.linalg.norm(slope))
-    jump = jnp.where(search.probe >= 0, PROBE * (np.arange(len(slope)) == search.probe), uphill)
-    return slope, jump, search.x + push(search.scale, jump)
+def only_mode(log_density: LogDensity, points: Array) -> Search:
+    """The best summit from a few `points`, for a density that is proved to have no other."""
+    surface = Surface(log_density, points)
+    with np.errstate(all="ignore"):
+        found = _summits(surface, surface.xp.asarray(points), smooth=True)
+    best = Modes._make(map(surface.xp.asarray, found)).rows(surface.xp.argsort(-found.height)[:2])
+    best = best._replace(log_mass=best.log_mass - np.array([0, np.inf], points.dtype))
+    no_swaps = np.zeros((0, *best.scale.shape[1:]), points.dtype)
+    return Search._make((best, no_swaps, np.zeros((), points.dtype), np.False_))
 
 
-def _unless_ended(moved: _Search, search: _Search) -> _Search:
-    return jax.tree.map(lambda new, old: lax.select(search.going, new, old), moved, search)
+def _scan(surface: Surface, points: Array, count: int, number: Any) -> Array:
+    """The starts of round `number`: its own points, after a greedy random search.
 
-
-def _learn(
-    search: _Search, slope: Array, jump: Array, trial: Array, height: Array, gradient: Array
-) -> _Search:
-    """The search once it has seen the density's `height` and `gradient` at the `trial` point."""
-    size, probing = len(jump), search.probe >= 0
-    valid = jnp.isfinite(height + jnp.sum(gradient))
-    # A rise far beyond what the slope foretold may be rounding error at an extreme point.
-    rise = height - search.height
-    credible = (rise < 3 * jnp.sum(slope * jump) + 1) | (search.height == -jnp.inf)
-    better = valid & ~probing & (rise > 0) & credible
-
-    fall = slope - pull(search.scale, gradient)
-    length = jnp.linalg.norm(jump)
-    direction, bend = jump / length, fall / length
-    # Against a wall, the slope rather than the curvature sets the spread.
-    least = jnp.where(probing, jnp.clip(jnp.sum(slope * direction) ** 2, 1e-4, 1), 0.01)
-    scale, curvature = bfgs(search.scale, direction, bend, least)
-    learn = jnp.where(probing, valid & jnp.any(fall != 0), better) & jnp.isfinite(curvature)
-    scale = jnp.where(learn, scale, search.scale)
-    gradient = jnp.where(better, gradient, search.gradient)
-    radius = jnp.where(better, jnp.maximum(search.radius, 3 * length), length / 4)
-
-    # The rise that the next step promises, against what matters and what rounding hides.
-    steepness = jnp.linalg.norm(pull(scale, gradient))
-    height = jnp.where(better, height, search.height)
-    promise = steepness * jnp.minimum(steepness, jnp.where(probing, jnp.inf, radius))
-    stalled = ~(promise > 1e-4 + jnp.finfo(jump.dtype).eps * jnp.abs(height))
-    surprise = search.surprise + jnp.where(learn, jnp.abs(jnp.log(curvature)), 0)
-    probed = search.probe == size - 1
-    settled = probed & (surprise < 0.3 * size) & (stalled | (search.radius < 0.01))
-    return _Search(
-        x=jnp.where(better, trial, search.x),
-        height=height,
-        gradient=gradient,
-        scale=scale,
-        radius=jnp.where(probed, 1, jnp.where(probing, search.radius, radius)),
-        probe=jnp.where(probed, -1, search.probe + (probing | stalled)),
-        surprise=jnp.where(probing, surprise, 0),
-        going=~settled & (height > -jnp.inf),
-    )
-
-
-def bfgs(scale: Array, direction: Array, bend: Array, least: Array | float) -> tuple[Array, Array]:
-    """The BFGS update in product form, and the curvature that it used.
-
-    `bend` is the fall of the whitened gradient per unit step along the unit vector `direction`.
-    Where the density is not concave, the size of the bend stands in for the curvature.
+    Each turn moves one coordinate towards that of another point, or in a third of the turns only a
+    short way. A start of no density is replaced altogether.
     """
-    along, size = jnp.sum(direction * bend), jnp.linalg.norm(bend)
-    curvature = jnp.maximum(jnp.where(along > 1e-6 * size, along, size), least)
-    row = direction * (lax.rsqrt(curvature) - 1) - (bend - along * direction) / curvature
-    return scale + jnp.outer(push(scale, direction), row), curvature
+    xp, size = surface.xp, points.shape[1]
+    rows, phases = np.arange(count), np.random.default_rng(0).random((count, 3))
+    turns = xp.where(number == 0, 0, 16 * 2 ** xp.minimum(number, 4))
+
+    def turn(step: Any, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, height = best
+        which, column, reach = ((phases + (step + 300 * number) * _IRRATIONAL) % 1).T
+        # Even rows of the points serve one search, and odd rows the other.
+        other = points[2 * (which * (len(points) // 2)).astype(np.int32) + rows % 2]
+        length = xp.where(reach < 0.7, 0.7 + reach / 2, 10 ** (-0.7 - 2.5 * (7 * reach % 1)))
+        move = (np.arange(size) == (column * size).astype(np.int32)[:, None]) * length[:, None]
+        lost = height == -np.inf
+        trial = by_row(lost & (step > 0), other, x + (step > 0) * move * (other - x))
+        new = surface(trial, lost | (step < turns))[0]
+        return by_row(new > height, (trial, new), best)
+
+    first = points[(number * count + rows) % len(points)], xp.full(count, -np.inf, points.dtype)
+    return repeat(xp, turn, first, turns + 4, lambda best: (turns > 0) | xp.isinf(best[1]).any())[0]
 
 
-def push(scale: Array, z: Array) -> Array:
-    """A displacement in x from one in whitened coordinates. A vector `scale` is a diagonal.
+def _summits(surface: Surface, starts: Array, smooth: bool) -> Modes:
+    xp, (count, size) = surface.xp, starts.shape
+    location, height, scale = climb(surface, starts, smooth)
+    eye = np.tile(np.eye(size, dtype=starts.dtype), (count, 1, 1))
+    log_mass = height + xp.log(abs(xp.diagonal(scale, 0, 1, 2))).sum(-1)
+    valid = xp.isfinite(log_mass)
+    height, log_mass = (xp.where(valid, x, -np.inf) for x in (height, log_mass))
+    hits = (np.arange(count)[:, None] % 2 == np.arange(2)).astype(starts.dtype)
+    return Modes(location, by_row(valid, scale, eye), height, log_mass, hits)
 
-    Sums of products compile several times faster than small matrix products.
+
+def _in_order(surface: Surface, found: Modes, candidates: Relabellings) -> tuple[Modes, Array]:
+    """The summits with their labels sorted, and the swaps under which the density is symmetric.
+
+    The identity p(swap @ x) = p(x) must hold to rounding error for every swap of a candidate, at
+    a point in general position. It must hold again at each summit that is moved.
     """
-    return scale * z if scale.ndim == 1 else jnp.sum(scale * z, axis=1)
+    xp, (count, size), dtype = surface.xp, found.location.shape, found.location.dtype
+    swaps, rank = (x.astype(dtype) for x in candidates)
+    eye = np.eye(size, dtype=dtype)
+
+    def ties(a: Array, b: Array) -> Array:
+        return abs(a - b) < 1e-6 + 30 * np.finfo(dtype).eps * (10 + abs(b))
+
+    best = found.rows(xp.argmax(found.height))
+    point = best.location + push(best.scale, np.sin(np.arange(1, size + 1, dtype=dtype)) / 4)
+    maps = np.concatenate([eye[None], swaps.reshape(-1, size, size)])
+    heights = surface(push(maps, point), np.True_)[0]
+    holds = ties(heights[1:], heights[0]).reshape(swaps.shape[:2]).all(-1)
+    swaps = xp.where(holds.any(), xp.asarray(swaps)[xp.argmax(holds)], eye)
+
+    def bubble(turn: Any, order: Array) -> Array:
+        swapped = swaps[turn % len(swaps)] @ order
+        return by_row(push(swapped - order, found.location) @ rank > 0, swapped, order)
+
+    order = repeat(xp, bubble, np.tile(eye, (count, 1, 1)), len(swaps) ** 2, lambda _: True)
+    location, scale = push(order, found.location), triangular(order @ found.scale)
+    same = ties(surface(location, found.height > -np.inf)[0], found.height)
+    return by_row(same, found._replace(location=location, scale=scale), found), swaps
 
 
-def pull(scale: Array, gradient: Array) -> Array:
-    """A gradient in whitened coordinates from one in x."""
-    return scale * gradient if scale.ndim == 1 else jnp.sum(scale * gradient[:, None], axis=0)
+def _merged(surface: Surface, found: Modes) -> tuple[Modes, Array]:
+    """The distinct modes among summits, and which summits have no other at the same place."""
+    xp, rows = surface.xp, np.arange(len(found.height))
+    x, height, real = found.location, found.height, found.height > -np.inf
+    # Entry (i, j) compares summit j with summit i, on the scale of summit i.
+    distance = (((x - x[:, None]) @ xp.linalg.inv(found.scale.mT)) ** 2).sum(-1)
+    same = (distance < 1) & (distance.T < 1) & (abs(height - height[:, None]) < 0.5)
+    higher = (height > height[:, None]) | (height == height[:, None]) & (rows < rows[:, None])
+    # A summit that is far broader than a higher one is a mode even without a valley between them.
+    above = higher & (found.log_mass > found.log_mass[:, None] - VALLEY)
+    repeated, below = (same & above).any(-1), above.any(-1) & real
+    nearest = xp.argmin(xp.where(above & (same | ~repeated[:, None]), distance, np.inf), axis=-1)
+    near = distance[rows, nearest] < NEAR**2
+    between = x + _ON_THE_WAY[:, None, None] * (x[nearest] - x)
+    joined = surface(between, below & ~near)[0].min(0) > height - VALLEY
+    parent = xp.where(below & (near | joined), nearest, rows)
+    for _ in range(math.ceil(math.log2(len(rows)))):
+        parent = parent[parent]
+    hits = (parent == rows[:, None]).astype(x.dtype) @ found.hits
+    height, log_mass = (xp.where(parent == rows, y, -np.inf) for y in (height, found.log_mass))
+    modes = Modes(x, found.scale, height, log_mass, hits).rows(xp.argsort(-log_mass))
+    return modes, real & (same.sum(-1) < 2)

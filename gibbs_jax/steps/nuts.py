@@ -7,8 +7,8 @@ from jax import Array
 
 from gibbs_jax import random
 from gibbs_jax.steps import hamiltonian_tuning as tuning
+from gibbs_jax.steps.climbing import LogDensity, push
 from gibbs_jax.steps.hamiltonian_tuning import Flag, Memory, report
-from gibbs_jax.steps.modes import LogDensity, push
 
 __all__ = ["report", "start", "update"]
 

@@ -61,7 +61,7 @@ def density(index):
 
 
 def dispersed_starts(seed, dtype=float):
-    return np.random.default_rng(seed).uniform(-2.9, 2.9, (8, 2)).astype(dtype)
+    return np.random.default_rng(seed).uniform(-2.9, 2.9, (32, 2)).astype(dtype)
 
 
 def sweeps(kernel, key, log_density, x, memory, count, tune):

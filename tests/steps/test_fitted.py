@@ -21,12 +21,12 @@ from steps.fitted_targets import (
 )
 
 from gibbs_jax import random
-from gibbs_jax.steps import fitted, fitted_proposal, modes
+from gibbs_jax.steps import fitted, modes, proposal
 
 
 @jax.jit
 def begin(key, index, starts):
-    return fitted.start(key, density(index), starts, False)
+    return fitted.start(key, density(index), modes.search(density(index), starts, None), starts[0])
 
 
 @jax.jit
@@ -51,7 +51,7 @@ def test_draws_match_quadrature_and_the_proposal_does_the_work(target):
     draws, report = run(target)
     assert_law(draws, target)
     assert np.all(report["proposal acceptance rate"] > 0.65)
-    assert np.all(report["companion share"] < 0.1)
+    assert np.all(report["Hamiltonian share"] < 0.1)
 
 
 def test_every_chain_gives_each_mode_its_weight():
@@ -62,7 +62,7 @@ def test_every_chain_gives_each_mode_its_weight():
 
 def test_a_proposal_that_no_longer_fits_stands_down():
     draws, report = run(separated, fitted_to=skewed)
-    assert np.all(report["companion share"] > 0.8)
+    assert np.all(report["Hamiltonian share"] > 0.8)
     assert_law(draws, separated)
 
 
@@ -76,7 +76,7 @@ def test_starting_points_are_overdispersed():
 
 def bad_memory(period):
     """Off centre, too narrow and wrongly tilted for a standard normal, with one spare component."""
-    proposal = fitted_proposal.assemble(
+    bad = proposal.assemble(
         share=np.array([0.7, 0, 0.3]),
         location=np.array([[1.0, 0.5], [9, 9], [-1, 0]]),
         scale=np.array([[[0.5, 0], [0.6, -0.4]], np.eye(2), [[1, 0], [-1, 2]]]),
@@ -84,7 +84,7 @@ def bad_memory(period):
         log_mass=np.array(0.0),
     )
     _, memory = begin(jax.random.key(0), branch(skewed), dispersed_starts(0))
-    return memory | {"proposal": proposal, "period": np.int32(period)}
+    return memory | {"proposal": bad, "period": np.int32(period)}
 
 
 @jax.jit
@@ -127,10 +127,10 @@ def test_a_traced_flag_tunes_or_freezes_as_a_plain_one_does():
     tuned = jax.jit(after, static_argnums=1)(memory, True)
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), flagged(memory, True), tuned)
     _, frozen = flagged(memory, False)
-    assert frozen["companion"]["updates"] == 20
+    assert frozen["hamiltonian"]["updates"] == 20
     assert (frozen["period"], frozen["mean_weight"]) == (2, memory["mean_weight"])
     for name in ("scale", "step_size", "duration", "tuned"):
-        np.testing.assert_array_equal(frozen["companion"][name], memory["companion"][name])
+        np.testing.assert_array_equal(frozen["hamiltonian"][name], memory["hamiltonian"][name])
 
 
 def test_rounding_error_far_in_a_tail_is_not_believed():
@@ -145,30 +145,14 @@ def test_rounding_error_far_in_a_tail_is_not_believed():
     @jax.jit
     def weights(points):
         one = np.ones((1, 1))
-        proposal = fitted_proposal.assemble(
-            one[0], 3 * one, 2 * one[None], 0.1, log_density(one[0])
-        )
+        mixture = proposal.assemble(one[0], 3 * one, 2 * one[None], 0.1, log_density(one[0]))
         heights = jax.vmap(log_density)(points)
-        return heights, fitted_proposal.log_weight(proposal, points, heights) - heights[0]
+        return heights, proposal.log_weight(mixture, points, heights) - heights[0]
 
     heights, excess = map(np.asarray, weights(np.linspace(1, 80, 400)[:, None]))
     assert heights.max() > heights[0] + 1000
     assert np.all((excess < 10) | (excess == np.inf))
     assert np.all(np.isfinite(excess[:100]))
-
-
-def test_modes_are_merged_and_dropped_by_height_and_mass():
-    centres, heights = np.array([-20.0, -5, 5, 20]), np.array([-40.0, 0, 0, -1])
-
-    def log_density(x):
-        return jax.nn.logsumexp(heights - (x - centres) ** 2 / (2 * 0.5**2))
-
-    find = jax.jit(lambda merge: modes.find(log_density, np.linspace(-22, 22, 8)[:, None], merge))
-    for merge, distances in [(False, [5, 5, 20]), (True, [5, 20])]:
-        found = jax.device_get(find(merge))
-        kept = found.log_mass > -np.inf
-        np.testing.assert_allclose(np.sort(np.abs(found.location[kept, 0])), distances, atol=0.01)
-        np.testing.assert_allclose(np.abs(found.scale[kept]), 0.5, rtol=0.01)
 
 
 def test_random_ill_conditioned_gaussians_in_float32_under_vmap():
@@ -186,7 +170,9 @@ def test_random_ill_conditioned_gaussians_in_float32_under_vmap():
             return -jnp.sum(jnp.sum(whitener * (x - mean), axis=1) ** 2) / 2
 
         keys = random.split(key)
-        x, memory = fitted.start(keys[0], log_density, starts)
+        x, memory = fitted.start(
+            keys[0], log_density, modes.only_mode(log_density, starts), starts[0]
+        )
         memory = fitted.refresh(log_density, x, memory)
         (_, memory), draws = sweeps(fitted, keys[1], log_density, x, memory, 4000, False)
         return draws, fitted.report(memory)
