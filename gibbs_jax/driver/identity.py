@@ -75,7 +75,9 @@ def take_fingerprint(sampler: Sampler, chain: Chain | None) -> Fingerprint:
 
 
 def model_outline(model: Model) -> Outline:
-    nodes = {f"{term.place.name} term {k}": term.log for k, term in enumerate(model.terms)}
+    nodes: dict[str, Node | None] = {
+        f"{x.place.name} term {k}": x.log for k, x in enumerate(model.terms)
+    }
     for site in model.sites:
         nodes |= {f"{site.name} low": site.low, f"{site.name} high": site.high}
     nodes |= {f"{site.name} draw": draw for site, draw in model.childless}
@@ -132,8 +134,8 @@ def difference(
             is_vouched_for = among(*pair)
         if not is_vouched_for:
             return f"{_WORDS[part]}, or else the software does (it was {saved.software})"
-        if part == "model" and (argument := _changed_argument(fit, sampler)):
-            return f"{_WORDS[part]} (seen at the argument {argument!r})"
+    if not has_same_software(saved) and (argument := _changed_argument(fit, sampler)):
+        return f"{_WORDS['model']} (seen at the argument {argument!r})"
     return None
 
 
@@ -169,7 +171,7 @@ def _changed_argument(fit: Record, sampler: Sampler) -> str | None:
     """A file holds the data, in which a change shows that is too small for a sum of densities."""
     for name, new in (bound_arguments(sampler.model) | sampler.data).items():
         pair = fit.data.get(name), new
-        if all(np.ma.getmask(x) is np.ma.nomask and _is_numeric(x) for x in pair):
+        if all(_is_numeric(x) and not isinstance(x, np.ma.MaskedArray) for x in pair):
             before, after = (array_outline({name: x}) for x in pair)
             if not same_numbers(before, after):
                 return name

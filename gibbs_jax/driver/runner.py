@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +53,6 @@ class Runner:
         self._entered: Phase | None = None
         self._is_prepared = False
         self.pace = 1  # The sweeps in the next round.
-        # A group that is spread over devices occupies them all.
         self.workers = 1 if self._layout.mesh else min(workers, len(self._firsts))
         self.position = Position(0, [])
 
@@ -178,32 +176,15 @@ class Runner:
 
     def _map(self, task: Callable[[Any], Group], items: list[Any]) -> list[Group]:
         """`task` on every item, shared among the workers. The first item's error is raised."""
-        results: list[Any] = [None] * len(items)
-        waiting: SimpleQueue[int] = SimpleQueue()
-        for index in range(len(items)):
-            waiting.put(index)
-
-        def work() -> None:
-            while not self._stopped.is_set():
-                try:
-                    index = waiting.get_nowait()
-                    results[index] = task(items[index])
-                except Empty:
-                    return
-                except Exception as error:
-                    results[index] = error
-                    return
-
+        # A group that is spread over devices occupies them all.
+        size = len(items) if self._layout.mesh else -(-len(items) // (32 * self.workers))
+        parts = [items[first : first + size] for first in range(0, len(items), size)]
         try:
-            for future in [self._pool.submit(work) for _ in range(self.workers)]:
-                future.result()
+            done = self._pool.map(lambda part: [*map(task, part)], parts)
+            return [group for part in done for group in part]
         except BaseException:
             self._stopped.set()
             raise
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
-        return results
 
 
 @contextmanager

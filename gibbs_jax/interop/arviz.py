@@ -13,12 +13,12 @@ from gibbs_jax import __version__
 from gibbs_jax.diagnostics.elements import Sites, checked, chosen
 from gibbs_jax.labels import Labels
 from gibbs_jax.partials import bound_arguments
+from gibbs_jax.storage.record import Record
 from gibbs_jax.tables.frames import Convertible, is_a
 
 if TYPE_CHECKING:
     from gibbs_jax.interop.predictive import Pointwise
     from gibbs_jax.interop.replay import Replay
-    from gibbs_jax.storage.record import Record
 
 Group = dict[str, tuple[list[str], np.ndarray]]  # Each variable's axes and values.
 SAMPLE_DIMS = ("chain", "draw")

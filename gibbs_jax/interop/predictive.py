@@ -18,11 +18,11 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.interop.replay import Observed, Replay, replay_of
 from gibbs_jax.reading.statement import read_statement, unwrapped
+from gibbs_jax.storage.record import Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from gibbs_jax.storage.record import Record
 
 PURPOSE = "predictive draws"
 MAX_OBSERVATIONS = 20_000  # of one site in a picture

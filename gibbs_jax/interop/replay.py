@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +32,7 @@ from gibbs_jax.reading.reader import Reader
 from gibbs_jax.reading.recording import Recorder
 from gibbs_jax.reading.scans import unroll_scans
 from gibbs_jax.reading.statement import Statement
-
-if TYPE_CHECKING:
-    from gibbs_jax.storage.record import Record
+from gibbs_jax.storage.record import Record
 
 CHUNK_BYTES = 2**25
 

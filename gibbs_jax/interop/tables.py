@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import orjson
@@ -22,9 +21,7 @@ import orjson
 from gibbs_jax.diagnostics.elements import BLOCK_VALUES, Sites, chosen, element_names
 from gibbs_jax.errors import Message
 from gibbs_jax.storage.atomic import replacing
-
-if TYPE_CHECKING:
-    from gibbs_jax.storage.record import Record
+from gibbs_jax.storage.record import Record
 
 MAX_CODA_CHAINS = 200  # Their files are open together, and macOS allows 256.
 _FORMULA_STARTS = ("=", "+", "-", "@")

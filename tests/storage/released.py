@@ -80,6 +80,11 @@ def underflowing(y, change=0.0):
     sample("y", dist.Poisson(rate), obs=y)
 
 
+def standardised(y, change=0.0):
+    mu = sample("mu", dist.Normal(change, 1))
+    sample("y", dist.Normal(mu, 1), obs=(y - 1) / y.std())
+
+
 def written(change=0.0):
     y = 1 + WOBBLE + change
 
@@ -104,11 +109,42 @@ CASES = {
     "sliced": (sliced, np.tile((ROWS**2) % 7, 2), {"keep": ["centre"]}),
     "hamiltonian": (hamiltonian, ROWS[:10] % 2, {"running": True}),
     "underflowing": (underflowing, np.array([0, 0, 3]), {}),
+    "float32_data": (standardised, np.float32(1 + WOBBLE), {}),
+    "float32_run": (groups, X + GROUP / 2 + WOBBLE, {"dtype": np.float32}),
 }
 SIZES = {"num_chains": 2, "num_warmup": 200, "num_samples": 30, "progress": False}
 
-if __name__ == "__main__" and not FOLDER.exists():
-    FOLDER.mkdir()
-    gj.sample(3, written(), **SIZES).save(FOLDER / "written.npz")
-    for name, (model, y, options) in CASES.items():
-        gj.sample(3, model, {"y": y}, **SIZES, **options).save(FOLDER / f"{name}.npz")
+
+def with_ready_steps():
+    def log_density(state):
+        return -jnp.sum((1 + WOBBLE - state["mu"]) ** 2) * state["tau"] / 2 + 12 * jnp.log(
+            state["tau"]
+        )
+
+    walk = lambda key, state: state["mu"] + 0.3 * gj.random.normal(key)  # noqa: E731
+    steps = (
+        gj.steps.slice("tau", log_density, low=0),
+        gj.steps.metropolis_hastings("mu", log_density, walk),
+    )
+    return gj.Sampler({"mu": 0.0, "tau": 1.0}, gj.compose(*steps))
+
+
+def with_a_step():
+    model, y, _ = CASES["conjugate"]
+
+    def mu(key, state):
+        precision = 23 * state["tau"] + 0.04
+        noise = gj.random.normal(key) * precision**-0.5
+        return state | {"mu": state["tau"] * np.nansum(y) / precision + noise}
+
+    return gj.derive(model, {"y": y}, steps={"mu": mu})
+
+
+SAMPLERS = {"written": written, "ready_steps": with_ready_steps, "own_step": with_a_step}
+
+if __name__ == "__main__":
+    for name in [*SAMPLERS, *CASES]:
+        if not (path := FOLDER / f"{name}.npz").exists():
+            model, y, options = CASES.get(name) or (SAMPLERS[name](), None, {})
+            data = None if y is None else {"y": y}
+            gj.sample(3, model, data, **SIZES, **options).save(path)

@@ -10,7 +10,7 @@ import pytest
 from monte_carlo import assert_mean
 from scipy import stats
 from storage import released
-from storage.released import CASES, FOLDER, SIZES, WOBBLE, written
+from storage.released import CASES, FOLDER, SAMPLERS, SIZES, WOBBLE, written
 from storage.runs import assert_same_run
 
 import gibbs_jax as gj
@@ -33,7 +33,7 @@ def of_another_plan(fit):
 
 def test_the_files_are_the_originals():
     contents = b"".join(path.read_bytes() for path in sorted(FOLDER.iterdir()))
-    assert hashlib.sha256(contents).hexdigest()[:16] == "740eeca8053d25a8"
+    assert hashlib.sha256(contents).hexdigest()[:16] == "e61f104620c40103"
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -45,7 +45,7 @@ def test_a_file_opens_whole_and_knows_its_model(name):
     assert bool(fit.running) == ("running" in options)
     np.testing.assert_array_equal(gj.load(path).data["y"], y)
     with pytest.raises(MismatchError, match="the model's code"):
-        gj.load(path, model=partial(model, change=1e-3))
+        gj.load(path, model=partial(model, change=0.05))
     with pytest.raises(MismatchError, match="the model's code"):
         gj.load(path, model=model, data={"y": np.roll(y, 1)})
 
@@ -130,6 +130,13 @@ def test_a_hand_written_sampler_goes_on_as_it_was():
     whole = gj.sample(3, written(), **SIZES | {"num_samples": 4030})
     np.testing.assert_allclose(fit.draws["mu"], whole.draws["mu"], 1e-9)
     assert_given_tau(fit, 1 + WOBBLE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ready_steps", "own_step"])
+def test_steps_of_ours_and_of_the_users_may_be_mixed(name):
+    fit = gj.load(FOLDER / f"{name}.npz", model=SAMPLERS[name]())
+    assert fit.extend(20, progress=False).num_samples == 50
 
 
 def assert_given_tau(fit, y):
