@@ -24,6 +24,7 @@ from gibbs_jax.rules import (
     shrinkage,
     slices,
     sufficient,
+    tempering,
     ties,
     whitening,
 )
@@ -36,6 +37,7 @@ DEFAULT: tuple[Rule, ...] = (
     centring.RULE,
     noncentring.RULE,
     sufficient.RULE,
+    tempering.RULE,
     shrinkage.RULE,
     integration.RULE,
     fitted.RULE,

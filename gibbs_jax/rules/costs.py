@@ -15,7 +15,7 @@ SLICED_ELEMENTS = 16  # [sliced] Above, independent elements are better sliced t
 POLYA_GAMMA_TRIALS = 4  # [trials] A Polya-Gamma draw costs as much as its row's trials.
 INTERWOVEN_PARENT = 4  # [parent] Elements of a parent, each of which takes a pass over the data.
 INTERWOVEN_EFFECTS = 32  # [effects] More non-normal effects inform their scale well by themselves.
-CARRIED_ROWS = 20_000  # Above, a search for modes that carries group effects outlasts the run.
+CARRIED_ROWS = 20_000  # Above, group effects are carried in a search only if modes are likely.
 DENSE_GAUSSIAN = 1500  # [dense] Elements of a dense precision that is factorised in each sweep.
 
 # Between the layouts of one rule.

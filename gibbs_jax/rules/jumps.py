@@ -23,6 +23,7 @@ from gibbs_jax import random
 from gibbs_jax.analysis.concavity import are_concave
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
 from gibbs_jax.problem.coordinates import Coordinates
 from gibbs_jax.problem.effects import is_scaled
 from gibbs_jax.problem.model import Env, Site, log_density, touching
@@ -47,12 +48,11 @@ NEWTON_STEPS = 5
 
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
-    forced = any(RULE.id in planner.force.get(site.name, ()) for site in problem.open)
     found = _needless(problem) or _reduced(problem, planner)
     if isinstance(found, str):
         yield Declined(problem.open, found)
         return
-    jumps = Jumps(*found, _has_bent_likelihood(problem, planner, found[2]), forced)
+    jumps = Jumps(*found, planner.forces(RULE, *problem.open))
     if not jumps.blocks:
         why = "the search found one mode that holds mass" if jumps.known else "the data are traced"
         yield Declined(problem.open, why)
@@ -81,8 +81,8 @@ def _needless(problem: Problem) -> str | None:
 
 def _reduced(
     problem: Problem, planner: Planner
-) -> tuple[Problem, list[Conditional], list[Site]] | str:
-    """The problem with most sites integrated out, their conditionals, and the effects to carry."""
+) -> tuple[Problem, list[Conditional], list[Site], bool] | str:
+    """The arguments of `Jumps`: what is integrated out and carried, and if modes are likely."""
     exact = [u for u in planner.conditionals(problem)[0] if isinstance(u, Conditional)]
     bounding = frozenset().union(*(b.variables for site in problem.sites for b in site.bounds))
     usable = [u for u in exact if u.integrable and bounding.isdisjoint(s.variable for s in u.sites)]
@@ -98,9 +98,10 @@ def _reduced(
 
     chosen = apart(usable)
     gone = {site for each in chosen for site in each.sites}
-    effects = [site for site in problem.open if is_scaled(site) and site not in gone]
-    if effects:  # An integral would couple the effects that it touches.
-        effects = [site for site in problem.open if is_scaled(site)]
+    effects = [site for site in problem.open if is_scaled(site) or _is_many(site)]
+    if gone.issuperset(effects):
+        effects = []
+    else:  # An integral would couple the effects that it touches.
         chosen = apart([each for each in usable if not touching(each.terms, *effects)])
     easier = integrated(problem, chosen)
     sites = [site for site in easier.open if site.name not in names(effects)]
@@ -112,10 +113,26 @@ def _reduced(
         if "loc" not in site.parameters or not is_separable(problem, site):
             return f"{site.name} can be neither integrated out nor carried along"
     work = graph.ancestors([t.log for t in problem.terms], is_leaf=lambda x: not x.variables)
+    if any(_multiplies(node, effects) for node in work):
+        return "effects multiply each other, so they cannot be carried along"
+    likely = _has_bent_likelihood(problem, planner, effects)
     largest = max(node.size for node in work if not isinstance(node.aval, tuple))
-    if effects and largest > costs.CARRIED_ROWS:
-        return f"a search that carries {effects[0].name} along would take longer than the run"
-    return easier, chosen, effects
+    if effects and largest > costs.CARRIED_ROWS and not likely:
+        return f"a search that carries {effects[0].name} along would take as long as the run"
+    return easier, chosen, effects, likely
+
+
+def _is_many(site: Site) -> bool:
+    """Whether a site has a location and scale, and too many elements to be searched over."""
+    is_free = site.kind == "real" and not site.bounds and {"loc", "scale"} <= {*site.parameters}
+    return is_free and site.size > costs.FITTED_DIMENSIONS
+
+
+def _multiplies(node: Node, effects: Sequence[Site]) -> bool:
+    if node.op not in ("mul", "dot_general"):
+        return False
+    left, right = ({s for s in effects if s.variable in x.variables} for x in node.inputs)
+    return bool(left and right) and left != right
 
 
 class Jumps(Update):

@@ -123,7 +123,7 @@ def only_mode(log_density: LogDensity, points: Array) -> Search:
     surface = Surface(log_density, points)
     with np.errstate(all="ignore"):
         found = _summits(surface, surface.xp.asarray(points), smooth=True)
-    best = Modes._make(map(surface.xp.asarray, found)).rows(surface.xp.argsort(-found.height)[:2])
+    best = found.rows(surface.xp.argsort(-found.height)[:2])
     best = best._replace(log_mass=best.log_mass - np.array([0, np.inf], points.dtype))
     no_swaps = np.zeros((0, *best.scale.shape[1:]), points.dtype)
     return Search._make((best, no_swaps, np.zeros((), points.dtype), np.False_))
@@ -162,7 +162,7 @@ def _summits(surface: Surface, starts: Array, smooth: bool) -> Modes:
     log_mass = height + xp.log(abs(xp.diagonal(scale, 0, 1, 2))).sum(-1)
     valid = xp.isfinite(log_mass)
     height, log_mass = (xp.where(valid, x, -np.inf) for x in (height, log_mass))
-    hits = (np.arange(count)[:, None] % 2 == np.arange(2)).astype(starts.dtype)
+    hits = xp.asarray(np.arange(count)[:, None] % 2 == np.arange(2), starts.dtype)
     return Modes(location, by_row(valid, scale, eye), height, log_mass, hits)
 
 
