@@ -1,4 +1,4 @@
-"""Running a float32 program in float64, on the same data and the same random numbers."""
+"""Running a float32 graph in float64, on the same data and the same random numbers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +27,15 @@ _SCATTER_OPTIONS = ("indices_are_sorted", "unique_indices", "mode")
 def in_float64(program: Program, *arguments: Any) -> Any:
     """`program(*arguments)` without its side effects. JAX's x64 flag must be on."""
     return _evaluate(program.code.outputs, program.env(*arguments))
+
+
+def with_wide_sites(nodes: Any) -> Any:
+    """The nodes in float64 throughout, if a float32 among them depends on a variable."""
+    found = [node for node in graph.ancestors(nodes) if not isinstance(node.aval, tuple)]
+    if not jax.config.jax_enable_x64 or not any(x.variables and _is_narrow(x.dtype) for x in found):
+        return nodes
+    inputs = [node for node in found if node.op == "variable"]
+    return graph.trace(lambda xs: _evaluate(nodes, dict(zip(inputs, xs, strict=True))), inputs)
 
 
 def _evaluate(outputs: Any, env: dict[Node, Any]) -> Any:

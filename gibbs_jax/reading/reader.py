@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.rewriting import self_contained
+from gibbs_jax.engine.widening import with_wide_sites
 from gibbs_jax.errors import ModelError
 from gibbs_jax.problem.coordinates import bijection
 from gibbs_jax.problem.model import Factor, Model, Role, Site, Term, substituted
@@ -50,9 +51,6 @@ class Reader:
         self.drawn: set[str] = set()  # The sites whose statements have a draw.
         self.held: list[str] = []
         self._record()
-        if _rounds_a_site(self._computed) and recorder.widen():
-            recorder.latent_types()
-            self._record()
         if self.recording.empty and not any(s.observed for s in self.statements.values()):
             remedy = "Check how the data were read. To sample the prior, pass None for them."
             raise self.recording.empty[0].error("its observed values are empty.", remedy)
@@ -151,7 +149,7 @@ class Reader:
             childless=[(sites[name], self._draw(name)) for name in sites if name in drawn],
             key=self.key,
             reported=dict(reported[name] for name in self.recording.order if name in reported),
-            completed={name: self.values[name] for name in self.gaps},
+            completed=with_wide_sites({name: self.values[name] for name in self.gaps}),
             checks=checks,
             references=references,
         )
@@ -190,14 +188,6 @@ class Reader:
 def _weighted(log_prob: jax.Array, mask: Any, scale: Any, shape: tuple[int, ...]) -> jax.Array:
     weighted = jnp.broadcast_to(log_prob if scale is None else scale * log_prob, shape)
     return weighted if mask is None else jnp.where(mask, weighted, 0)
-
-
-def _rounds_a_site(computed: Sequence[tuple[Place, Any]]) -> bool:
-    """Whether the model puts a real site in a narrower array, as in `zeros_like(y).at[0].set`."""
-    casts = (x for x in graph.ancestors([x for _, x in computed]) if x.op == "convert_element_type")
-    return any(
-        x.variables and x.dtype == np.float32 and x.inputs[0].dtype == np.float64 for x in casts
-    )
 
 
 def _childless(

@@ -23,6 +23,7 @@ from numpyro.primitives import Messenger
 from gibbs_jax import internals, random
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.widening import with_wide_sites
 from gibbs_jax.errors import ModelError
 from gibbs_jax.problem.place import Place
 from gibbs_jax.reading.arguments import (
@@ -53,8 +54,8 @@ class Recorder:
     data: Mapping[str, Any]
     places: dict[str, Place] = field(default_factory=dict)
     made_nan: bool = False  # NumPy arithmetic in the model made or touched a NaN.
-    indexable: bool = False  # The model indexes NumPy data with something traced.
     as_whole: bool = False  # The model needs its observed labels as integers, but got floats.
+    narrow: bool = False  # The model's types fit each other only in JAX's default 32 bits.
     stand_ins: set[str] = field(default_factory=set)  # Latent parts of sites with an `obs_mask`.
     fresh: internals.FreshTraces = field(default_factory=internals.FreshTraces)
 
@@ -63,7 +64,7 @@ class Recorder:
 
     def trace(self, function: Callable[..., Any], *args: Any) -> Any:
         """`graph.trace` of a function that runs the model, on copies of what that closes over."""
-        nodes = graph.trace(function, *args, fresh=self.fresh)
+        nodes = with_wide_sites(graph.trace(function, *args, fresh=self.fresh))
         own: list[Any] = [x.value for x in graph.ancestors(args)]
         each_array(own.append, dict(self.data))
         arrays = [x for x in own if isinstance(x, np.ndarray)]
@@ -81,32 +82,46 @@ class Recorder:
             names[:] = [name for name, site in sites.items() if _is_latent(site)]
             return [sites[name]["value"] for name in names]
 
-        while True:
+        failures: list[ModelError] = []
+        for _ in self._attempts(failures):
             try:
                 types = self.fresh(values)[1]
-                break
             except ModelError as error:
-                if not self._adapted_to(error.__cause__):
-                    raise
-        return {
-            n: jax.ShapeDtypeStruct(t.shape, t.dtype) for n, t in zip(names, types, strict=True)
-        }
+                failures.append(error)
+                continue
+            if self.narrow:
+                _check_fits_32_bits(self.data)
+            wide = [jnp.result_type(float if x.dtype.kind == "f" else int) for x in types]
+            return dict(
+                zip(names, map(jax.ShapeDtypeStruct, (x.shape for x in types), wide), strict=True)
+            )
+        raise failures[-1]
 
-    def _adapted_to(self, error: BaseException | None) -> bool:
-        """Change what the model is handed, if that may mend an error and has not been tried."""
-        if isinstance(error, jax.errors.TracerArrayConversionError) and not self.indexable:
-            self.data, self.indexable = indexable(self.data), True
-            return True
-        if type(error) in (TypeError, IndexError) and not self.as_whole:
-            self.as_whole = True
-            return True
-        return type(error) is TypeError and self.widen()
+    def _attempts(self, failures: list[ModelError]) -> Iterator[None]:
+        """Change what the model is handed, for as long as that may mend its last failure."""
 
-    def widen(self) -> bool:
-        """Hand the model its narrow floats in the width of its sites. False if it has none."""
-        if (wide := widened(self.data)) is not None:
-            self.data, self.as_whole = wide, False
-        return wide is not None
+        def failed_by(*kinds: type) -> bool:
+            return type(failures[-1].__cause__) in kinds
+
+        def with_each_kind_of_index() -> Iterator[None]:
+            self.as_whole, is_indexable = False, False
+            while True:
+                yield
+                if failed_by(jax.errors.TracerArrayConversionError) and not is_indexable:
+                    self.data, is_indexable = indexable(self.data), True
+                elif failed_by(TypeError, IndexError) and not self.as_whole:
+                    self.as_whole = True
+                else:
+                    return
+
+        given = self.data
+        yield from with_each_kind_of_index()
+        if failed_by(TypeError) and (wide := widened(given)) is not None:
+            self.data = wide
+            yield from with_each_kind_of_index()
+        if failed_by(TypeError) and jax.config.jax_enable_x64:
+            self.data, self.narrow = given, True
+            yield from with_each_kind_of_index()
 
     def record(self, values: Mapping[str, Node], key: Node, drawn: Collection[str]) -> Recording:
         """Trace with `values` for the sites, and with a forward draw of each site in `drawn`."""
@@ -164,7 +179,13 @@ class Recorder:
             elif any(internals.applies_obs_mask(frame) for frame, _ in frames):
                 self.stand_ins.add(place.name)
             if place.name in values:
-                return values[place.name][::-1] if surroundings.reverse else values[place.name]
+                value = values[place.name]
+                value = (
+                    value.astype(float if value.dtype.kind == "f" else int)
+                    if self.narrow
+                    else value
+                )
+                return value[::-1] if surroundings.reverse else value
             if site["value"] is not None:
                 whole = self.as_whole and unwrapped(site["fn"])[0].support.is_discrete
                 return jnp.asarray(site["value"]).astype(int) if whole else None
@@ -180,6 +201,7 @@ class Recorder:
 
         with (
             self._blamed(None),
+            jax.enable_x64(jax.config.jax_enable_x64 and not self.narrow),
             internals.supports_checked(),
             np.errstate(invalid="call", call=note_nan),
             handlers.block(),
@@ -187,7 +209,7 @@ class Recorder:
             handlers.substitute(substitute_fn=value_of),
             surroundings,
         ):
-            self.model(**self.data)
+            self.model(**(in_working_precision(self.data) if self.narrow else self.data))
         for name, ndim in stacked.items():
             if name in sites and _ndim(sites[name]) > ndim:
                 raise self.places[name].error(
@@ -259,10 +281,18 @@ def _explained(error: Exception, data: Mapping[str, Any]) -> str:
         if found := _first_non_number(value):
             remedy = "Correct it, or write categories as codes from 0 and dates as numbers."
             return f"{cause}\nIn the argument {name!r}, {found} is no number. {remedy}"
-    remedy = "Check that the data's lengths agree with each other and with the plates"
-    if jax.config.jax_enable_x64 and isinstance(error, TypeError):
-        remedy += ", and that arrays which hold sites have the dtype float or int, not 32 bits"
-    return f"{cause}\n{remedy}."
+    return f"{cause}\nCheck this line, and that the data's lengths agree with the model's."
+
+
+def _check_fits_32_bits(data: Mapping[str, Any]) -> None:
+    for name, x in data.items():
+        if isinstance(x, np.ndarray) and x.dtype in (float, np.int64) and np.isfinite(x).any():
+            x = x[np.isfinite(x)]
+            if np.abs(x.astype(f"{x.dtype.kind}4") - x).max() > 1e-4 * (np.ptp(x) or abs(x[0])):
+                raise ModelError(
+                    f"The model runs only in 32 bits, in which the argument {name!r} does not fit."
+                    "\nGive the arrays that its loops carry the dtype float or int."
+                )
 
 
 def _first_non_number(value: Any) -> str:

@@ -424,3 +424,30 @@ def test_long_series_for_each_row_take_little_memory_to_plan():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 * 1000 * 200  # One byte for each term.
+
+
+def test_a_model_that_runs_only_in_32_bits_is_widened():
+    with jax.enable_x64(False):
+        start = jnp.zeros(()), jnp.zeros((), int)
+
+    def model(y):
+        x, z = sample("x", dist.Uniform(0, 2)), sample("z", dist.Bernoulli(0.5))
+        total, _ = lax.fori_loop(0, 2, lambda _, c: (c[0] + x, z), start)
+        factor("f", 1e9 * (total - 2) * (y == 0.1).sum())
+        sample("y", dist.Normal(), obs=y)
+
+    read = read_model(model, {"y": np.array([0.1, np.nan])}, ["x", "z"])
+    logs = [density(read, x=x, z=0) for x in (1, 1 + 1e-9)]
+    assert logs[1] - logs[0] == pytest.approx(2, rel=1e-5)
+    with pytest.raises(gj.ModelError, match="only in 32 bits"):
+        read_model(model, {"y": 1e8 + Y}, ())
+
+
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_gaps_in_float32_data_are_filled_in_float64(array):
+    def model(y):
+        factor("f", 1e9 * (sample("y", dist.Uniform(0, 2), obs=y)[0] - 1))
+
+    read = read_model(model, {"y": array(np.float32([np.nan, 1]))}, ())
+    assert density(read, y_missing=1 + 1e-9) - density(read, y_missing=1) == pytest.approx(1)
+    assert read.completed["y"].dtype == np.float64
