@@ -11,7 +11,7 @@ from gibbs_jax.random._gamma import (
     logdirichlet,
     loggamma,
 )
-from gibbs_jax.random._log_scale import (
+from gibbs_jax.random._log_concave import (
     log_generalized_inverse_gaussian,
     log_truncated_beta,
     log_truncated_gamma,

@@ -19,7 +19,7 @@ from gibbs_jax.random._arguments import (
 from gibbs_jax.random._elementary import Words, to_normal, to_uniform
 from gibbs_jax.random._rejection import REJECTED, rejection_sample
 from gibbs_jax.random._threefry import Source, source_of
-from gibbs_jax.random.lanes import stored
+from gibbs_jax.random.vectorising import stored
 
 
 def gamma(

@@ -19,8 +19,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise
-from gibbs_jax.random._elementary import Words, to_uniform, wald_smaller_root
-from gibbs_jax.random._quantile import upper_quantile
+from gibbs_jax.random._elementary import Words, to_uniform, upper_quantile, wald_smaller_root
 from gibbs_jax.random._rejection import REJECTED, rejection_sample
 from gibbs_jax.random._threefry import Source, source_of
 

@@ -17,7 +17,7 @@ from jax import Array, lax
 from gibbs_jax.random._arguments import Shape
 from gibbs_jax.random._elementary import Words
 from gibbs_jax.random._threefry import Source
-from gibbs_jax.random.lanes import in_lanes
+from gibbs_jax.random.vectorising import in_whole_vectors
 
 Parameters = TypeVar("Parameters")
 Attempt = Callable[[Words, Words, Parameters], Array]
@@ -42,13 +42,13 @@ def rejection_sample(
     The first round is outside the loop, so that its noise can be computed ahead of the parameters.
     """
 
-    def draw(parameters: Parameters, lanes: Shape) -> Array:
-        first = _attempt_round(source, attempt, 0, parameters, lanes)
-        if lanes != shape:  # Spare lanes must not keep the loop going.
-            first = jnp.where(lax.iota(np.int32, lanes[0]) < math.prod(shape), first, 0)
+    def draw(parameters: Parameters, padded: Shape) -> Array:
+        first = _attempt_round(source, attempt, 0, parameters, padded)
+        if padded != shape:  # Padding must not keep the loop going.
+            first = jnp.where(lax.iota(np.int32, padded[0]) < math.prod(shape), first, 0)
         return retry(source, attempt, parameters, first)
 
-    return in_lanes(draw, parameters, shape)
+    return in_whole_vectors(draw, parameters, shape)
 
 
 def retry(source: Source, attempt: Attempt[Parameters], parameters: Parameters, x: Array) -> Array:

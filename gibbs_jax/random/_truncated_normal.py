@@ -10,8 +10,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise
-from gibbs_jax.random._elementary import Words, to_tail, to_uniform, truncated_exponential
-from gibbs_jax.random._quantile import upper_quantile
+from gibbs_jax.random._elementary import (
+    Words,
+    to_tail,
+    to_uniform,
+    truncated_exponential,
+    upper_quantile,
+)
 from gibbs_jax.random._rejection import REJECTED, retry
 from gibbs_jax.random._threefry import Source, source_of
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gibbs_jax.engine.special import lgamma
-from gibbs_jax.random.lanes import in_lanes
+from gibbs_jax.random.vectorising import in_whole_vectors
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -17,7 +17,9 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     """log(1 + exp(x))."""
-    return in_lanes(lambda x, _: jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))), x, x.shape)
+    return in_whole_vectors(
+        lambda x, _: jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))), x, x.shape
+    )
 
 
 softplus.defjvps(lambda tangent, _, x: tangent * lax.logistic(x))

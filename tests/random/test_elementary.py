@@ -3,8 +3,7 @@ import pytest
 from scipy import special, stats
 
 from gibbs_jax import random
-from gibbs_jax.random._elementary import to_normal, to_uniform
-from gibbs_jax.random._quantile import upper_quantile
+from gibbs_jax.random._elementary import to_normal, to_uniform, upper_quantile
 from tests.random.goodness_of_fit import DRAWS, KEY, assert_density, assert_uniform, draw_rows
 
 

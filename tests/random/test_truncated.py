@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 from gibbs_jax import random
-from gibbs_jax.random._log_concave import _attempt, _side
-from gibbs_jax.random._log_scale import _Exponential
+from gibbs_jax.random._log_concave import _attempt, _Exponential, _side
 from tests.random.goodness_of_fit import DRAWS, KEY, assert_density, draw_rows, lattice_words
 
 INF = np.inf

@@ -15,7 +15,7 @@ def test_filling_whole_vectors_changes_no_draw(shape, monkeypatch):
         return jax.jit(lambda: (random.normal(key, shape), random.gamma(key, a, shape)))()
 
     padded = draws()
-    monkeypatch.setattr("gibbs_jax.random.lanes._LANES", 1)
+    monkeypatch.setattr("gibbs_jax.random.vectorising._VECTOR_LENGTH", 1)
     random._gamma.standard_gamma.clear_cache()
     random._elementary._normal.clear_cache()
     np.testing.assert_allclose(padded, draws(), rtol=1e-12)

@@ -1,4 +1,4 @@
-"""Where a long formula on a large array is cut into separate kernels."""
+"""Laying out a long formula so that XLA keeps a CPU's vector units busy."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from jax import Array, lax
 
 # Below this size, compiling the extra kernels costs more than they save.
 _LARGE = 4096
-_LANES, _LONG_ROW = 8, 64
+_VECTOR_LENGTH, _LONG_ROW = 8, 64
 
 
 def stored(x: Array) -> Array:
@@ -23,7 +23,7 @@ def stored(x: Array) -> Array:
     return lax.optimization_barrier(x) if worthwhile else x
 
 
-def in_lanes(
+def in_whole_vectors(
     draw: Callable[[Any, tuple[int, ...]], Array], parameters: Any, shape: tuple[int, ...]
 ) -> Array:
     """`draw(parameters, shape)`, which works by flat position, computed in whole vectors.
@@ -34,12 +34,12 @@ def in_lanes(
     size = math.prod(shape)
     if (
         size < 2
-        or shape[-1] % _LANES == 0
+        or shape[-1] % _VECTOR_LENGTH == 0
         or shape[-1] > _LONG_ROW
         or jax.default_backend() != "cpu"
     ):
         return draw(parameters, shape)
-    spare = -size % _LANES
+    spare = -size % _VECTOR_LENGTH
 
     def flat(parameter: Array) -> Array:
         if parameter.size == 1:
@@ -48,5 +48,5 @@ def in_lanes(
             jnp.pad(jnp.broadcast_to(parameter, shape).ravel(), (0, spare))
         )
 
-    lanes = draw(jax.tree.map(flat, parameters), (size + spare,))
-    return lax.optimization_barrier(lanes)[:size].reshape(shape)
+    padded = draw(jax.tree.map(flat, parameters), (size + spare,))
+    return lax.optimization_barrier(padded)[:size].reshape(shape)
