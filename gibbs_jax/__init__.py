@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from gibbs_jax.engine import compose as compose
     from gibbs_jax.engine import run as run
     from gibbs_jax.errors import ConvergenceWarning as ConvergenceWarning
+    from gibbs_jax.errors import DensityError as DensityError
+    from gibbs_jax.errors import ModelWarning as ModelWarning
     from gibbs_jax.errors import PrecisionError as PrecisionError
     from gibbs_jax.fit import Fit as Fit
     from gibbs_jax.fit import load as load
@@ -43,9 +45,11 @@ _HOME = {
     "Batch": "batch",
     "ConvergenceWarning": "errors",
     "Doubt": "engine",
+    "DensityError": "errors",
     "Fit": "fit",
     "Kernel": "interop.kernel",
     "Labels": "labels",
+    "ModelWarning": "errors",
     "PrecisionError": "errors",
     "Sampler": "engine",
     "calibrate": "checks",

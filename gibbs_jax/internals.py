@@ -96,7 +96,7 @@ def jaxpr_parts(closed: Any) -> tuple[Any, Any]:
 
 def expansion(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
     """An `einsum` in terms of primitives. It is a single operation since JAX 0.12."""
-    operation = eqn.params.get("_prim")
+    operation: Any = eqn.params.get("_prim")
     return operation.expand if type(operation).__name__ == "Einsum" else None
 
 

@@ -41,6 +41,7 @@ def check_density(
 
     Sites that are neither in `draws` nor in the chains' `last_state` get made-up values.
     """
+    claims: list[tuple[str, Sequence[Term], Sequence[Term]]]
     claims = [("NumPyro's own", model.references, model.terms)]
     claims += [("the one summarised by sufficient statistics", *pair) for pair in summaries]
     variables = {site.variable for site in model.sites}

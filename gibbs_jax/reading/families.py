@@ -357,9 +357,8 @@ def log_sine_normaliser(concentrations: Array, correlation: Array) -> Array:
     ratios = [1 / (top - 0.5 + jnp.sqrt(top**2 + squares))]
     for m in range(top - 1, 0, -1):
         ratios.insert(0, 1 / (2 * m + squares * ratios[0]))
-    m = np.arange(1, 50)
     square = jnp.maximum(correlation**2, jnp.finfo(correlation.dtype).tiny)
-    steps = jnp.log(jnp.stack(ratios[:49], -1)).sum(0) + np.log(1 - 0.5 / m)
+    steps = jnp.log(jnp.stack(ratios[:49], -1)).sum(0) + np.log(1 - 0.5 / np.arange(1, 50))
     terms = jnp.cumsum(steps + jnp.log(square)[..., None], -1)
     first = (jnp.log(i0e(concentrations)) + concentrations).sum(0) + 2 * math.log(2 * math.pi)
     return first + jnp.logaddexp(0, logsumexp(terms, -1))
