@@ -11,7 +11,7 @@ from gibbs_jax.errors import ModelError, PrecisionError
 from gibbs_jax.labels import Labelled
 from gibbs_jax.partials import bound_arguments
 from gibbs_jax.problem.model import Model
-from gibbs_jax.reading.arguments import snapshot
+from gibbs_jax.reading.data import snapshot
 from gibbs_jax.reading.reader import read_model
 from gibbs_jax.tables.frames import Frame, as_array, header
 

@@ -16,13 +16,11 @@ import numpy as np
 from gibbs_jax.batch.members import Members, read_member
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.errors import ModelError
-from gibbs_jax.problem.density import Density, densities, environment
+from gibbs_jax.problem.density import Density, densities, environment, trial_point
 from gibbs_jax.problem.model import Site
-from gibbs_jax.reading.arguments import in_working_precision
 from gibbs_jax.reading.reader import Reader
 from gibbs_jax.reading.recording import Recorder
 from gibbs_jax.reading.statement import Statement
-from gibbs_jax.reading.validation import trial_point
 
 _POINTS = 4
 Point = dict[str, np.ndarray]
@@ -133,7 +131,7 @@ class _Reading:
     """A model in which childless sites have their densities too."""
 
     def __init__(self, model: Callable[..., Any], data: Mapping[str, Any]) -> None:
-        self.reader = Reader(Recorder(model, in_working_precision(data)))
+        self.reader = Reader(Recorder(model, data))
         self.reader.impute()
         read = self.reader.model()
         self.terms, self.sites = read.terms, {site.name: site for site in read.sites}

@@ -35,9 +35,8 @@ from gibbs_jax.engine.tracing import check_counts, check_length, checked_key
 from gibbs_jax.errors import ModelError, PrecisionError
 from gibbs_jax.host import available_cores
 from gibbs_jax.labels import labels_of
-from gibbs_jax.partials import bound_arguments
-from gibbs_jax.reading.arguments import describe
-from gibbs_jax.reading.given import arguments_for
+from gibbs_jax.partials import bound_arguments, describe
+from gibbs_jax.reading.arguments import arguments_for
 from gibbs_jax.sampling import sample
 from gibbs_jax.tables.frames import header
 

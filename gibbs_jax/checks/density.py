@@ -24,8 +24,8 @@ from gibbs_jax import internals
 from gibbs_jax.diagnostics.elements import element_name
 from gibbs_jax.engine.state import in_default_float
 from gibbs_jax.partials import bound_arguments
-from gibbs_jax.reading.arguments import snapshot
-from gibbs_jax.reading.given import arguments_for
+from gibbs_jax.reading.arguments import arguments_for
+from gibbs_jax.reading.data import snapshot
 
 Model = Callable[..., Any]
 Data = Mapping[str, Any]

@@ -17,8 +17,8 @@ from gibbs_jax.engine.folding import apply, fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.staging import working_bytes
 from gibbs_jax.errors import DensityError
+from gibbs_jax.problem.density import trial_point
 from gibbs_jax.problem.model import Model, Site, Term
-from gibbs_jax.reading.validation import trial_point
 
 _NEGLIGIBLE = 1e-3  # in a log density, which is a tenth of a percent in a probability
 _MANY_ELEMENTS = 100_000  # from which two points must do instead of three

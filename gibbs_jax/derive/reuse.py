@@ -23,8 +23,8 @@ from gibbs_jax.engine.compiling import Recent
 from gibbs_jax.engine.graph import CALLBACKS, Node
 from gibbs_jax.engine.state import nbytes
 from gibbs_jax.errors import ModelError
+from gibbs_jax.partials import describe
 from gibbs_jax.problem.model import Model, Site
-from gibbs_jax.reading.arguments import describe
 from gibbs_jax.reading.reader import Reader
 
 MAX_BYTES = 2**25  # of one model's data

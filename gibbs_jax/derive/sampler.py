@@ -23,7 +23,7 @@ from gibbs_jax.engine.step import Step
 from gibbs_jax.errors import ModelError, UnknownSiteError
 from gibbs_jax.problem.model import Model
 from gibbs_jax.problem.plan import Plan
-from gibbs_jax.reading.given import arguments_for
+from gibbs_jax.reading.arguments import arguments_for
 from gibbs_jax.rules import DEFAULT, Rule
 from gibbs_jax.rules.planner import Choices, Planner
 

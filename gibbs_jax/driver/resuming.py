@@ -160,7 +160,7 @@ def _as_it_was(value: Any, argument: str) -> Any:
         with jax.enable_x64(True):
             return jax.device_put(np.asarray(value))
     if isinstance(value, ColumnArray):
-        from gibbs_jax.reading.arguments import Column
+        from gibbs_jax.reading.data import Column
 
         return value.view(Column)
     return value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from copy import copy
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from gibbs_jax.diagnostics.elements import Sites, checked
 from gibbs_jax.diagnostics.replicates import MAX_SITES, Replicated, plot_replicates
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
+from gibbs_jax.internals import without_own_check
 from gibbs_jax.interop.replay import Observed, Replay, replay_of
 from gibbs_jax.reading.statement import read_statement, unwrapped
 from gibbs_jax.storage.record import Record
@@ -164,8 +164,7 @@ def _by_element(base: Any, value: jax.Array, observed: Observed) -> tuple[jax.Ar
     event = tuple(range(len(statement.shape), counted.ndim))
     seen = np.asarray(counted.any(event))
     if np.array_equal(seen, counted.all(event)):
-        base = copy(base)
-        base._validate_args = False  # Fillers need not be in the support.
+        base = without_own_check(base)  # Fillers need not be in the support.
         return base.log_prob(value.astype(int if statement.kind == "integer" else float)), seen
     if type(base) is not dist.MultivariateNormal:
         raise statement.place.error(

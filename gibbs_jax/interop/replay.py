@@ -27,7 +27,6 @@ from gibbs_jax.engine.staging import working_bytes
 from gibbs_jax.engine.state import nbytes
 from gibbs_jax.errors import Message
 from gibbs_jax.host import available_memory
-from gibbs_jax.reading.arguments import in_working_precision
 from gibbs_jax.reading.reader import Reader
 from gibbs_jax.reading.recording import Recorder
 from gibbs_jax.reading.scans import unroll_scans
@@ -65,7 +64,7 @@ def replay_of(fit: Record, purpose: str, uses_draws: bool = True) -> Iterator[Re
 
 class Replay:
     def __init__(self, model: Callable[..., Any], data: Mapping[str, Any]) -> None:
-        self.reader = Reader(Recorder(model, in_working_precision(data)))
+        self.reader = Reader(Recorder(model, data))
         self.reader.impute()
 
     def trace(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -79,7 +78,9 @@ class Replay:
                 name: jnp.asarray(sites[name]["value"]) for name in known
             }
 
-        nodes, deterministic = unroll_scans(graph.trace(run, self.reader.values, *args), [])
+        nodes, deterministic = unroll_scans(
+            self.reader.recorder.trace(run, self.reader.values, *args), []
+        )
         # Each trace has nodes of its own for the data, and so for all that is computed from them.
         return graph.replace(nodes, {deterministic[name]: known[name] for name in known})
 

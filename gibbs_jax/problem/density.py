@@ -1,8 +1,10 @@
 """A model's log density at one point, statement by statement, in NumPy."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gibbs_jax.engine.folding import fold
@@ -40,3 +42,29 @@ def densities(terms: Iterable[Term], env: Mapping[Node, Any]) -> dict[str, Densi
             total + finite.sum(), size + np.abs(finite).sum(), broken + np.size(log) - finite.size
         )
     return found
+
+
+def trial_point(
+    sites: Sequence[Site], seed: int = 0, varied: bool = False
+) -> dict[Node, np.ndarray]:
+    """Some value of each site, without symmetries, and within its bounds where those are fixed.
+
+    With `varied`, sites at a bound move inside it, by amounts that differ from seed to seed.
+    """
+    rng = np.random.default_rng(seed)
+
+    def trial(site: Site) -> np.ndarray:
+        x = rng.uniform(0.3, 0.7, site.shape)
+        if site.constraint is not None:
+            with jax.core.eval_context():
+                return site.constraint.feasible_like(jnp.asarray(x))
+        if site.kind == "simplex":
+            return x / x.sum(axis=-1, keepdims=True)
+        low, high = (fold(b) if b and b.known else None for b in (site.low, site.high))
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
+        if not varied:
+            return np.clip(x, low, high)
+        start = np.clip(0, low, np.maximum(high - 1.0, low))
+        return start + (np.round(x) if site.kind == "integer" else x) * np.minimum(high - low, 1)
+
+    return {site.variable: np.asarray(trial(site), site.variable.dtype) for site in sites}

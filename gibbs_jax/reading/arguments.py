@@ -1,29 +1,38 @@
-"""The model's data: checked against its signature, copied, and cast to the working precision."""
+"""The data as users hold them, tables included, as a model's keyword arguments."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from gibbs_jax.engine.state import is_float
 from gibbs_jax.errors import ModelError
-from gibbs_jax.tables.frames import Convertible, Frame, as_array
+from gibbs_jax.partials import bound_arguments, describe
+from gibbs_jax.reading.data import snapshot
+from gibbs_jax.reading.recording import Recorder
+from gibbs_jax.tables.frames import Frame, as_matrix, header
 
 
-def check_arguments(model: Callable[..., Any], data: Mapping[str, Any]) -> None:
+def arguments_for(
+    model: Callable[..., Any], data: Any, others: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A checked copy of `data`, laid over `others`. A table gives its columns by name."""
+    others = dict(others or {})
     if not callable(model):
         raise ModelError(f"The model must be a function, not a {type(model).__name__}.")
-    if not isinstance(data, Mapping):
+    if isinstance(data, Frame):
+        data = _columns(model, data, others)
+    if not isinstance(data, Mapping | None):
         raise ModelError(
             f"The data must map the model's argument names to values, as in {{'y': y}}, "
             f"or be a table, but are a {type(data).__name__}."
         )
+    arguments = others | snapshot(data or {})
+    _check_names(model, arguments)
+    return _with_matrices(model, arguments)
+
+
+def _check_names(model: Callable[..., Any], data: Mapping[str, Any]) -> None:
     parameters = inspect.signature(model).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     takes = f"Its arguments are: {', '.join(p.name for p in named) or 'none'}."
@@ -41,141 +50,49 @@ def check_arguments(model: Callable[..., Any], data: Mapping[str, Any]) -> None:
             )
 
 
-def describe(model: Callable[..., Any]) -> str:
-    while inner := getattr(model, "func", None) or getattr(model, "__wrapped__", None):
-        model = inner
-    code = getattr(model, "__code__", None)
-    if code is None:
-        return "The model"
-    return f"Model {code.co_name!r} ({Path(code.co_filename).name}:{code.co_firstlineno})"
+def _columns(model: Callable[..., Any], table: Any, others: Mapping[str, Any]) -> dict[str, Any]:
+    parameters, names = inspect.signature(model).parameters, header(table)
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    used = [name for name in names if isinstance(name, str) and (takes_all or name in parameters)]
+    if twice := [name for name in used if used.count(name) > 1]:
+        raise ModelError(f"The table has two columns called {twice[0]!r}. Rename one.")
+    # A ready model holds its arrays transformed, such as log(y) under the name y.
+    if held := [name for name in used if name in bound_arguments(model)]:
+        raise ModelError(
+            f"{describe(model)} holds its own {held[0]!r}, which the table's column would replace."
+            "\nLeave the table out; or, to replace it, pass a dict of the arguments."
+        )
+    if not used:
+        raise ModelError(
+            f"{describe(model)} takes none of the table's columns ({', '.join(map(str, names))})."
+            f"\nName them as its arguments ({', '.join(parameters)}). A ready model holds its "
+            "data: build it from the table, as in gj.models.linear(formula, table)."
+        )
+    for name, parameter in parameters.items():
+        # A model written as f(x, y=None) would sample its prior if a misspelt y were passed over.
+        is_open = parameter.default is None and len(used) < len(names)
+        is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        is_needed = is_named and (is_open or parameter.default is parameter.empty)
+        if is_needed and name not in [*used, *others]:
+            raise ModelError(
+                f"{describe(model)} has the argument {name!r}, but the table has no such column."
+                f"\nRename one of {', '.join(map(str, names))}; or pass a dict of the arguments."
+            )
+    return {name: table[name] for name in used}
 
 
-@runtime_checkable
-class _ArrayLike(Protocol):
-    def __array__(self) -> np.ndarray: ...
+def _with_matrices(model: Callable[..., Any], data: dict[str, Any]) -> dict[str, Any]:
+    """Tables stay tables, unless the model cannot run on them and can on their numbers."""
+    found = {name: as_matrix(x) for name, x in data.items() if isinstance(x, Frame)}
+    matrices = {name: matrix for name, matrix in found.items() if matrix is not None}
+    if matrices and not _runs(model, data) and _runs(model, data | matrices):
+        return data | matrices
+    return data
 
 
-def snapshot(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The data with lists and table columns as arrays, safe from later changes by the caller."""
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, jax.Array | np.generic | Frame):
-            return value
-        if isinstance(value, list):
-            try:
-                array = as_array(value)
-            except (ValueError, TypeError):  # Ragged or traced: the model takes it apart itself.
-                return [copied(item) for item in value]
-            return array if array.dtype.kind in "biuf" else [copied(item) for item in value]
-        if type(value) is dict:
-            return {name: copied(item) for name, item in value.items()}
-        if not isinstance(value, _ArrayLike):
-            return value
-        array = as_array(value)
-        return array.view(Column) if isinstance(value, Convertible) else array
-
-    return {name: copied(value) for name, value in data.items()}
-
-
-def each_array(function: Callable[[Any], Any], value: Any) -> Any:
-    """`jax.tree.map` over arrays, but dicts keep their order, on which a model may rely."""
-    if type(value) is dict:
-        return {name: each_array(function, item) for name, item in value.items()}
-
-    def mapped(leaf: Any) -> Any:
-        if type(leaf) is dict:
-            return each_array(function, leaf)
-        return function(leaf) if isinstance(leaf, np.ndarray | jax.Array) else leaf
-
-    return jax.tree.map(mapped, value, is_leaf=lambda x: type(x) is dict)
-
-
-class Indexable(np.ndarray):
-    """NumPy data that a latent label, or the counter of a scan, may index."""
-
-    def __getitem__(self, index: Any) -> Any:
-        parts = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(part, jax.core.Tracer) for part in parts):
-            return jnp.asarray(np.asarray(self))[index]
-        return super().__getitem__(index)
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array.view(Indexable) if array.ndim else np.asarray(array)[()]
-
-
-class Column(Indexable):
-    """A table's column as an array, for models that unwrap it themselves."""
-
-    @property
-    def values(self) -> np.ndarray:
-        return np.asarray(self)
-
-    def to_numpy(self, dtype: Any = None) -> np.ndarray:
-        return np.asarray(self, dtype)
-
-
-def indexable(data: Mapping[str, Any]) -> dict[str, Any]:
-    return each_array(lambda x: x.view(Indexable) if type(x) is np.ndarray else x, dict(data))
-
-
-def in_working_precision(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The data with their NaNs marked as raw, and no wider on the device than JAX's floats.
-
-    NumPy data keep their width: the model's own centring then loses nothing, and a comparison such
-    as `y <= 0.1` comes out as it does outside.
-    """
-    real = jnp.result_type(float)
-
-    def cast(value: Any) -> Any:
-        if not is_float(value):
-            return value
-        is_too_wide = isinstance(value, jax.Array) and value.dtype.itemsize > real.itemsize
-        if isinstance(value, jax.core.Tracer):
-            return value.astype(real) if is_too_wide else value
-        has_gaps = np.isnan(np.asarray(value)).any()
-        if not (has_gaps or is_too_wide):
-            return value
-        dtype = min(real, np.promote_types(value.dtype, "f4"), key=lambda x: x.itemsize)
-        return _like(value, np.array(value, dtype, subok=True))
-
-    with np.errstate(invalid="ignore"):
-        return each_array(cast, dict(data))
-
-
-def widened(data: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The data with narrow floats in JAX's width, or None if there are none.
-
-    Each is read as the decimal that it prints as, and so stays equal to a limit written that way.
-    """
-    real, changed = jnp.result_type(float), []
-
-    def cast(value: Any) -> Any:
-        if not is_float(value) or value.dtype.itemsize >= real.itemsize:
-            return value
-        changed.append(value)
-        if isinstance(value, jax.core.Tracer):
-            return value.astype(real)
-        return _like(value, np.asanyarray(value).astype("f4").astype("S32").astype(real))
-
-    with np.errstate(invalid="ignore"):
-        wide = each_array(cast, dict(data))
-    return wide if changed else None
-
-
-def _like(original: Any, array: np.ndarray) -> Any:
-    """A new array with its NaNs marked, where the original was: on the host or on the device."""
-    array.view(f"u{array.itemsize}")[np.isnan(array)] = _RAW_NAN[array.itemsize]
-    with jax.core.eval_context():
-        return jax.device_put(array) if isinstance(original, jax.Array) else array
-
-
-# Signalling NaNs: copying keeps their bits, and any arithmetic changes them.
-_RAW_NAN = {4: 0x7FA0_0001, 8: 0x7FF4_0000_0000_0001}
-_WIDENED_RAW_NAN = 0x7FFC_0000_2000_0000
-
-
-def has_only_raw_nans(array: np.ndarray) -> bool:
-    """Whether every NaN came straight from the data, as opposed to NumPy's arithmetic."""
-    gaps = array[np.isnan(array)]
-    bits = gaps.view(f"u{array.itemsize}").astype("u8")
-    return bool(np.all((bits == _RAW_NAN.get(array.itemsize)) | (bits == _WIDENED_RAW_NAN)))
+def _runs(model: Callable[..., Any], data: Mapping[str, Any]) -> bool:
+    try:
+        Recorder(model, data).latent_types()
+    except (ModelError, LookupError, AttributeError):
+        return False
+    return True

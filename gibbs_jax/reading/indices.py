@@ -16,9 +16,10 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.rewriting import called
+from gibbs_jax.problem.density import trial_point
 from gibbs_jax.problem.model import Site
 from gibbs_jax.problem.place import Place, first_element
-from gibbs_jax.reading.validation import INDEX_REMEDY, Pending, trial_point
+from gibbs_jax.reading.validation import INDEX_REMEDY, Pending
 
 _MAX_TURNS = 2**22  # of a while loop, which need not end at the point where it is tried
 _FAR = 2**30  # stands for the bound of a count that has none

@@ -18,13 +18,13 @@ from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.rewriting import self_contained
 from gibbs_jax.engine.widening import with_wide_sites
 from gibbs_jax.errors import ModelError
+from gibbs_jax.partials import describe
 from gibbs_jax.problem.coordinates import bijection
 from gibbs_jax.problem.model import Factor, Model, Role, Site, Term, substituted
 from gibbs_jax.problem.place import Place
-from gibbs_jax.reading import indices, nonfinite, validation
-from gibbs_jax.reading.arguments import describe
+from gibbs_jax.reading import indices, validation
 from gibbs_jax.reading.families import FAMILIES
-from gibbs_jax.reading.missing import Gaps, find_gaps, whole_when_known
+from gibbs_jax.reading.missing import Gaps, find_gaps, stand_ins, whole_when_known
 from gibbs_jax.reading.recording import Recorder
 from gibbs_jax.reading.scans import unroll_scans
 from gibbs_jax.reading.statement import Statement
@@ -136,7 +136,7 @@ class Reader:
             for name, s in sites.items()
         }
         others = fields, [factor.parameters for factor in factors]
-        if clean := nonfinite.stand_ins(terms, used, others, list(sites.values())):
+        if clean := stand_ins(terms, used, others, list(sites.values())):
             terms, (fields, parameters) = substituted(terms, clean), graph.replace(others, clean)
             factors = [replace(f, parameters=p) for f, p in zip(factors, parameters, strict=True)]
         sites = {name: replace(site, **fields[name]) for name, site in sites.items()}

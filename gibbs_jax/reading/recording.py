@@ -25,9 +25,9 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.widening import with_wide_sites
 from gibbs_jax.errors import ModelError
+from gibbs_jax.partials import describe
 from gibbs_jax.problem.place import Place
-from gibbs_jax.reading.arguments import (
-    describe,
+from gibbs_jax.reading.data import (
     each_array,
     in_working_precision,
     indexable,

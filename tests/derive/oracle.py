@@ -14,7 +14,7 @@ from numpyro.infer.util import log_density
 from scipy import special, stats
 
 from gibbs_jax.problem.problem import Problem
-from gibbs_jax.reading.arguments import snapshot
+from gibbs_jax.reading.data import snapshot
 from gibbs_jax.reading.reader import read_model
 from gibbs_jax.rules import DEFAULT, Declined, centring, conjugate, family, precisions, sufficient
 from gibbs_jax.rules.planner import Planner

@@ -47,15 +47,16 @@ def elementwise(a, b):
 
 
 def integers(a, b):
-    for dtype in (np.int32, np.uint32, np.int64):  # JAX 0.10 crashes on these in 8 bits.
+    for dtype in (np.int8, np.uint32, np.int64):
         x, y = a.astype(dtype), b.astype(dtype)
         yield [getattr(lax, name)(x, y) for name in BINARY.split() if name != "pow"]
-        yield lax.div(x, y | 1), lax.rem(x, y | 1), x & y, x | y, x ^ y, ~x, -x, x**3, x @ y
+        yield lax.div(x, y | 1), lax.rem(x, y | 1), ~x, -x, x**3, x @ y
         yield [
             f(x, y) for f in (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)
         ]
         yield lax.cumsum(x, 0), lax.reduce_sum(x, [0]), lax.reduce_prod(x, [1]), lax.sign(x)
         yield x.view(f"u{x.itemsize}"), x.astype(float), lax.pow(x.astype(float), y % 3)
+    yield a & b, a | b, a ^ b  # JAX 0.10 crashes on these after a cast.
     keys = jax.vmap(jax.random.key)(a[0])
     yield jax.random.key_data(jax.random.wrap_key_data(jax.random.key_data(keys))[::-1])
     other = jax.random.key_data(jax.random.key(a[0, 0], impl="rbg"))
