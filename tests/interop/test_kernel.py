@@ -89,6 +89,8 @@ for method in ("sequential", "parallel", "vectorized"):
         mcmc.post_warmup_state, mcmc.progress_bar = mcmc.last_state, False
         mcmc.run(KEY, y + 5)
         assert_moments(draws_of(mcmc), *exact(y + 5))
+        with pytest.warns(gj.ConvergenceWarning, match="4 draws a chain are too few"):
+            mcmc_of(num_chains=2, chain_method=method, num_samples=4).run(KEY, y)
     with pytest.raises(ModelError, match="Site 'y'"):
         mcmc.run(KEY, np.append(Y, np.inf))
     with pytest.raises(ModelError, match="starting points"):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from monte_carlo import assert_mean
 from scipy import stats
-from storage import released
 from storage.released import CASES, FOLDER, SAMPLERS, SIZES, WOBBLE, written
 from storage.runs import assert_same_run
 
@@ -82,21 +81,17 @@ def test_sites_that_were_integrated_out_come_back_under_the_textbook_plan():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("labels", ["stored", "integrated out"])
-@pytest.mark.parametrize("order", [1, -1])
-def test_the_chains_go_on_from_their_stored_values(labels, order):
+@pytest.mark.parametrize("lacking", [None, "means", "z"])
+def test_the_chains_go_on_from_their_stored_values(lacking):
     """The components keep their order, which a fresh start would choose by chance."""
-    fit = of_another_plan(loaded("mixture", textbook=True))
-    state = fit.last_state | {"means": order * np.array([[-3.0, 3], [3, -3]])}
-    state["z"] = (released.TWO_LEVELS * state["means"][:, 1:] > 0).astype(int)
-    if labels != "stored":
-        del state["z"]
-    fit = replace(fit, last_state=state)
-    mark = replace(fit.recipe.fingerprint, probes=None, software=lambda: "")
-    now = gj.sample(0, fit.sampler, num_samples=1, progress=False).recipe.fingerprint
-    fit = replace(fit, recipe=replace(fit.recipe, fingerprint=replace(mark, outlines=now.outlines)))
-    means = fit.extend(20, progress=False).draws["means"][:, 30:]
-    assert (np.sign(means) == np.sign(state["means"][:, None])).all()
+    model, y, _ = CASES["mixture"]
+    sampler, kept = gj.derive(model, {"y": y}, textbook=True), "means" if lacking == "z" else "z"
+    fit = gj.sample(0, sampler, keep=kept, **SIZES | {"num_chains": 16})
+    means = np.random.default_rng(0).choice([-1, 1], (16, 1)) * np.array([-3.0, 3])
+    state = fit.last_state | {"means": means, "z": (y * means[:, 1:] > 0).astype(int)}
+    stored = {name: x for name, x in state.items() if name != lacking}
+    longer = of_another_plan(replace(fit, last_state=stored)).extend(20, progress=False)
+    assert np.mean((longer.draws[kept][:, 30:] > 0) == (state[kept][:, None] > 0)) > 0.95
 
 
 def test_reworded_methods_and_other_software_change_no_bit(tmp_path):
