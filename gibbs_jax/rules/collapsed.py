@@ -62,7 +62,7 @@ class Collapsed(Conditional):
         )
         self.blocks = [Block(names(self.sites), f"collapsed regression, {method}", reason)]
 
-    def integral(self, sites: Sequence[Site]) -> Node:
+    def integral(self, others: Sequence[Site], terms: Sequence[Term]) -> Node:
         """Open to view, so that a kernel can do once the work that its sites do not change."""
         regression = self.regression
         nodes = [regression.target, regression.precision, *regression.columns, *(self.split or ())]

@@ -39,7 +39,7 @@ def through_batch(name, seed, model, data):
     over = {
         site: np.stack([value, value])
         for site, value in observed.items()
-        if sites[site]["is_observed"] and value.size and not np.isnan(value).any()
+        if sites[site]["is_observed"] and value.size and np.isfinite(value).all()
     }
 
     def member(copy, y=None, k=None):
@@ -48,13 +48,14 @@ def through_batch(name, seed, model, data):
             return model(**(data | given))
         return handlers.condition(model, given)()
 
-    if data and not over:  # Missing values are imputed only in the data that members share.
+    if data and not over:  # Gaps, and data that a model passes to NumPy, must be shared.
         shared, run = data, lambda copy, **data: model(**data)
     else:
         shared, run = {}, member
     over["copy"] = np.arange(2)
     batch = gj.sample_batch(seed, run, shared, over=over, draws=True, progress=False)
-    assert not batch.failed.any()
+    if batch.failed.any():
+        raise ValueError("The batch refused a member.")
     judged = np.flatnonzero(batch.converged | (FAULTS[name][1] != "warned"))
     return [{site: value[m] for site, value in batch.draws.items()} for m in judged]
 
@@ -76,7 +77,12 @@ def through_kernel(name, seed, model, data):
 INTERFACES = {"sample": through_sample, "batch": through_batch, "kernel": through_kernel}
 SHARES = {
     "sample": list(FAULTS),
-    "batch": ["prior_far_from_the_data", "coins_with_a_known_sum", "start_under_many_constraints"],
+    "batch": [
+        "prior_far_from_the_data",
+        "components_that_are_not_exchangeable",
+        "coins_with_a_known_sum",
+        "start_under_many_constraints",
+    ],
     "kernel": ["larger_cluster_far_from_zero", "frequency_of_a_wave", "float32_data_at_a_limit"],
 }
 
