@@ -36,7 +36,7 @@ from gibbs_jax.diagnostics.mixing import normal_scores
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.state import strongly_typed
 from gibbs_jax.engine.step import State, prepare
-from gibbs_jax.rules import DEFAULT, Rule
+from gibbs_jax.rules import DEFAULT, Kind, Rule
 
 TITLE = "Joint-distribution test"
 FALSE_ALARM_RATE = 1e-4
@@ -103,6 +103,7 @@ def check_rule(key: jax.Array | int, rule: Rule, **settings: int) -> Report:
     if not rule.examples:
         raise ValueError(f"The rule {rule.id!r} has no examples to check it on. Give it one.")
     rules = DEFAULT if rule in DEFAULT else [rule, *(r for r in DEFAULT if r.id != rule.id)]
+    rules = [r for r in rules if r is rule or r.kind != Kind.MOVE]  # Others would mask its faults.
     for model, data, site in rule.examples:
         sampler = derive(model, data, rules=rules, force={site: rule.id})
         if not (report := check_joint(key, model, data, sampler, **settings)).passed:

@@ -29,7 +29,7 @@ from gibbs_jax.problem.effects import is_scaled
 from gibbs_jax.problem.model import Env, Site, log_density, touching
 from gibbs_jax.problem.plan import Block
 from gibbs_jax.problem.problem import Problem, dimension, names
-from gibbs_jax.rules import costs
+from gibbs_jax.rules import costs, tempering
 from gibbs_jax.rules import fitted as fitted_rule
 from gibbs_jax.rules.examples import groups, normal, sd, zeros
 from gibbs_jax.rules.hamiltonian import obstacle
@@ -53,6 +53,7 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
         yield Declined(problem.open, found)
         return
     jumps = Jumps(*found, planner.forces(RULE, *problem.open))
+    jumps.warns = all(block.rule != tempering.RULE.id for block in problem.blocks)
     if not jumps.blocks:
         why = "the search found one mode that holds mass" if jumps.known else "the data are traced"
         yield Declined(problem.open, why)
@@ -142,6 +143,8 @@ class Jumps(Update):
     slow a conjugate sweep severalfold. So there the chains jump only if several modes are `likely`,
     and otherwise warn of them.
     """
+
+    warns = True  # Not beside tempering, which needs no search and has a warning of its own.
 
     def __init__(
         self,
@@ -264,7 +267,7 @@ class Jumps(Update):
 
     def report(self, memory: Memory) -> dict[str, Any]:
         unvisited = fitted.unvisited(memory | self._fixed) if self.blocks else 0.0
-        figures: dict[str, Any] = doubts(self.sites, memory, unvisited)
+        figures: dict[str, Any] = doubts(self.sites, memory, unvisited) if self.warns else {}
         if self.blocks:
             rate = memory["accepted"] / jnp.maximum(memory["updates"], 1)
             figures |= {"modes": memory["modes"], "jump acceptance rate": rate}

@@ -27,7 +27,7 @@ from gibbs_jax.problem.plan import Block
 from gibbs_jax.problem.problem import Problem, names
 from gibbs_jax.rules.examples import normal, zeros
 from gibbs_jax.rules.planner import Planner
-from gibbs_jax.rules.rule import POOR, Declined, Example, Kind, Offer, Offers, Rule
+from gibbs_jax.rules.rule import POOR, Declined, Example, Offer, Offers, Rule
 from gibbs_jax.rules.update import Flag, Memory, Redrawn, Series, Update
 from gibbs_jax.steps import tempering
 
@@ -39,7 +39,7 @@ def rule(replicas: int = REPLICAS) -> Rule:
     """The rule "tempering" with another number of replicas, to take the default one's place."""
     if replicas < 2:
         raise ValueError(f"Tempering needs 2 or more replicas, not {replicas}.")
-    return Rule("tempering", partial(_offers, replicas), EXAMPLES, Kind.REWRITE, textbook=False)
+    return Rule("tempering", partial(_offers, replicas), EXAMPLES, textbook=False)
 
 
 def _offers(replicas: int, problem: Problem, planner: Planner) -> Offers:
@@ -57,9 +57,12 @@ def _offers(replicas: int, problem: Problem, planner: Planner) -> Offers:
         power = graph.variable(graph.call(jnp.zeros, ()), "_power")
         declare(power, Sign.POSITIVE | Sign.UNIT)
         terms = [_raised(term, power) if term in likelihood else term for term in problem.terms]
-        build = partial(Tempered, problem.open, likelihood, power, replicas)
-        reason = f"each sweep moves {replicas} replicas"
-        yield Offer(problem.open, build, POOR, reason, problem.rewritten(problem.sites, terms))
+
+        def build() -> Tempered:
+            updates = planner.plan(problem.rewritten(problem.sites, terms))
+            return Tempered(problem.open, likelihood, power, replicas, updates)
+
+        yield Offer(problem.open, build, replicas * POOR, f"each sweep moves {replicas} replicas")
 
 
 def _raised(term: Term, power: Node) -> Term:
