@@ -111,7 +111,7 @@ def _reduced(
     if not sites or dimension(sites) > costs.FITTED_DIMENSIONS:
         return f"{dimension(sites)} elements are left when others are integrated out"
     for site in effects:
-        if "loc" not in site.parameters or not is_separable(problem, site):
+        if site.bounds or "loc" not in site.parameters or not is_separable(problem, site):
             return f"{site.name} can be neither integrated out nor carried along"
     work = graph.ancestors([t.log for t in problem.terms], is_leaf=lambda x: not x.variables)
     if any(_multiplies(node, effects) for node in work):
@@ -161,10 +161,15 @@ class Jumps(Update):
         self.centres = [np.zeros(site.shape, site.variable.dtype) for site in effects]
         self.known, self.likely = is_known(easier), likely or forced
         self.found = self._search() if self.known else None
-        count = self.found.modes.count if self.found else None
-        reason = f"a search found {count} that hold mass" if count else "each run searches for them"
-        jumps = forced or (likely if count is None else count > 1)
-        self.blocks = [Block(names(self.sites), "jumps between modes", reason)] if jumps else []
+        self.given = not {*easier.given}.isdisjoint(names([*easier.open, *easier.integrated]))
+        jumps, reason = likely, "each run searches for them"
+        if self.found:
+            modes = self.found.modes
+            # The user's start is kept, and may lie in a mode that holds nothing.
+            jumps = bool(modes.count > 1 or (self.given and modes.log_mass[1] > -np.inf))
+            reason = f"a search found mass in {modes.count} of them"
+        block = Block(names(self.sites), "jumps between modes", reason)
+        self.blocks = [block] if jumps or forced else []
 
     def _search(self) -> Search:
         return find_modes(self.easier, self.coordinates, self.density(self.centres))
@@ -222,8 +227,8 @@ class Jumps(Update):
         if self.effects and not (self.known or self.likely):
             return fitted.tally(None, 0)  # Such a search would take longer to compile than the run.
         found, density = self.found or self._search(), self.density(self.centres)
-        given = {*self.easier.given} & {*names([*self.easier.open, *self.easier.integrated])}
-        if not given and (found.has_rivals if self.known else True):
+        rivals = found.has_rivals
+        if not self.given and (rivals if self.known else True):
             choice, spread, redraw = random.split(key, 3)
             mode = jax.tree.map(jnp.asarray, found.modes)
             mode = mode.rows(random.categorical(choice, mode.log_mass))
@@ -233,13 +238,8 @@ class Jumps(Update):
             x = jnp.where(density(x) > mode.height - jnp.sum(noise**2) - 2, x, mode.location)
             moved = env | self._placed(x, self.centres)[0]
             self.integrated.restore(redraw, moved)
-            env.update(
-                {
-                    k: jnp.where(found.has_rivals, moved[k], old)
-                    for k, old in env.items()
-                    if moved[k] is not old
-                }
-            )
+            for node, old in env.items():
+                env[node] = old if moved[node] is old else jnp.where(rivals, moved[node], old)
         tally = fitted.tally(found, components(found.modes) if self.blocks else 1)
         return tally | (fitted.fit_jumps(density, found) if self.likely else {})
 

@@ -83,9 +83,14 @@ def doubts(sites: Sequence[Site], tally: Memory, unvisited: ArrayLike) -> dict[s
             f"draws may miss some. {remedy}",
         ),
         "missed modes": Doubt(
-            jnp.greater(unvisited, TOLERATED_UNVISITED) | (tally["unserved"] > TOLERATED_UNSERVED),
+            jnp.greater(unvisited, TOLERATED_UNVISITED),
             f"{where}: the posterior has several modes, and the chains do not move among them all. "
-            f"If the data are traced, as in a batch, give them to `sample` instead. {remedy}",
+            f"{remedy}",
+        ),
+        "unserved modes": Doubt(
+            tally["unserved"] > TOLERATED_UNSERVED,
+            f"{where}: the posterior has more modes than chains jump between where the data are "
+            "traced, as in a batch. Give these data to `sample`.",
         ),
     }
 

@@ -64,13 +64,19 @@ def test_prior_and_data_share_the_mass(options):
 
 
 @pytest.mark.slow
+def test_chains_leave_a_given_start_in_a_mode_that_holds_nothing():
+    fit = quietly(normal, {"y": OTHER}, init={"mu": 25.0, "variance": 1.0})
+    assert_moments(fit.draws["mu"], *law_of_mu(OTHER))
+
+
+@pytest.mark.slow
 def test_a_batch_starts_in_the_heavy_mode_and_flags_a_member_with_two():
     with pytest.warns(gj.ConvergenceWarning):
         batch = gj.sample_batch(
             0, normal, over={"y": np.stack([ONE, BOTH, OTHER])}, draws=True, progress=False
         )
     assert batch.converged.tolist() == [True, False, True]
-    assert batch.stats["variance: missed modes"].any(axis=1).tolist() == [False, True, False]
+    assert batch.stats["variance: unserved modes"].any(axis=1).tolist() == [False, True, False]
     assert_moments(batch.draws["mu"][2], *law_of_mu(OTHER))
 
 
