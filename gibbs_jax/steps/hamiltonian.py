@@ -101,7 +101,9 @@ def transition(
 
     def tuned() -> Memory:
         # A wall says nothing about the step size, unless the very first step met it.
-        surplus = jnp.where(at_wall & (taken > 1), 0, acceptance - TARGET_ACCEPTANCE)
+        surplus = jnp.where(
+            at_wall & (taken > 1), 0, acceptance - tuning.target(memory, TARGET_ACCEPTANCE)
+        )
         fall = jnp.where(at_wall, jnp.nan, first.gradient - last.gradient)
         return tuning.tune(_tune_duration(memory, jump, at_wall), surplus, diverged, last.z, fall)
 

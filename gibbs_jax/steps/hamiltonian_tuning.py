@@ -23,6 +23,8 @@ Flag = bool | Array  # A traced flag lets one compilation serve warm-up and samp
 
 DIVERGENT_ENERGY = 1000.0
 DIVERGENCE_PENALTY = 10.0
+CAUTIOUS_ACCEPTANCE = 0.97
+SETTLED = 100  # updates
 LEARNED_UNAIDED = 10  # the most coordinates whose dense scale needs no survey
 LAST_SURVEY = 32
 
@@ -35,6 +37,7 @@ def start(scale: Array) -> Memory:
         "step_size": zero + 0.7,
         "tuned": zero,
         "boldness": zero + 1,
+        "caution": zero,
         "updates": none,
         "acceptance": zero,
         "divergences": none,
@@ -56,6 +59,11 @@ def gain(memory: Memory) -> Array:
     return 1 / (1 + memory["tuned"] / 30)
 
 
+def target(memory: Memory, usual: float) -> Array:
+    """The acceptance rate to aim at. It rises with each divergence once the metric has settled."""
+    return usual + memory["caution"] * (CAUTIOUS_ACCEPTANCE - usual)
+
+
 def tune(memory: Memory, surplus: Array, diverged: Array, jump: Array, fall: Array) -> Memory:
     """Learn from one trajectory, whose acceptance probability was `surplus` above the target.
 
@@ -73,7 +81,9 @@ def tune(memory: Memory, surplus: Array, diverged: Array, jump: Array, fall: Arr
     else:
         scale = _rescale_dense(memory["scale"], jump, fall, count, memory["boldness"])
     boldness = jnp.where(at_wall, 0, jnp.minimum(1, 1.3 * memory["boldness"] + 1e-3))
-    return memory | {"scale": scale, "step_size": step_size, "tuned": count, "boldness": boldness}
+    caution = memory["caution"] + (diverged & (count > SETTLED)) * (1 - memory["caution"]) / 2
+    learned = {"scale": scale, "step_size": step_size, "boldness": boldness, "caution": caution}
+    return memory | learned | {"tuned": count}
 
 
 def _rescale_dense(scale: Array, u: Array, v: Array, count: Array, boldness: Array) -> Array:

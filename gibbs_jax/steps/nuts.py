@@ -78,7 +78,9 @@ def update(
         late = at_wall & (tree.num_proposals * step_size > 1)
         u = jnp.where(late, tree.z_proposal, jump).astype(x.dtype)
         v = jnp.where(late, tree.z_proposal_grad - first.z_grad, fall).astype(x.dtype)
-        return tuning.tune(memory, acceptance - TARGET_ACCEPTANCE, diverged, u, v)
+        return tuning.tune(
+            memory, acceptance - tuning.target(memory, TARGET_ACCEPTANCE), diverged, u, v
+        )
 
     after = tuning.either(tune, tuned, lambda: tuning.record(memory, acceptance, diverged))
     return position(tree.z_proposal), after
