@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax import Array
+from jax import Array, lax
 from numpyro import sample
 
 from gibbs_jax.analysis.gradients import is_differentiable
@@ -37,10 +38,12 @@ def _offers(method: str, kernel: ModuleType, limit: float, problem: Problem, _: 
     yield Declined([site for site in problem.open if site.kind == "integer"], "it is discrete")
     for group in connected([s for s in problem.open if s.kind != "integer"], problem.terms):
         own, size = touching(problem.terms, *group), dimension(group)
-        if reason := obstacle(group, own):
+        reason, logs = obstacle(group, own), [term.log for term in own]
+        few = size <= costs.HAMILTONIAN_DIMENSIONS  # Differences take two passes for each.
+        if reason and not (few and is_differentiable(logs, {s.variable for s in group}, True)):
             yield Declined(group, reason)
         else:
-            build = partial(Hamiltonian, group, own, method, kernel)
+            build = partial(Hamiltonian, group, own, method, kernel, loops=bool(reason))
             yield Offer(group, build, size / limit, f"a dense metric on {size} elements")
 
 
@@ -50,9 +53,14 @@ class Hamiltonian(Update):
     reads_density = True
 
     def __init__(
-        self, sites: Sequence[Site], terms: Sequence[Term], method: str, kernel: ModuleType
+        self,
+        sites: Sequence[Site],
+        terms: Sequence[Term],
+        method: str,
+        kernel: ModuleType,
+        loops: bool = False,
     ) -> None:
-        self.coordinates, self.kernel = Coordinates(sites, terms), kernel
+        self.coordinates, self.kernel, self.loops = Coordinates(sites, terms), kernel, loops
         reason = f"not conjugate to {sources(terms, *sites) or 'each other'}"
         reason += f"; {self.coordinates.size} coupled continuous elements"
         self.blocks = [Block(names(sites), method, reason)]
@@ -61,13 +69,26 @@ class Hamiltonian(Update):
         return self.kernel.start(self.coordinates.flatten(env))
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
-        x = self.coordinates.flatten(env)
-        x, memory = self.kernel.update(key, self.coordinates.density(env), x, memory, tune)
+        x, density = self.coordinates.flatten(env), self.coordinates.density(env)
+        density = partial(_with_differences, density) if self.loops else density
+        x, memory = self.kernel.update(key, density, x, memory, tune)
         env.update(self.coordinates.at(x, env)[0])
         return memory
 
     def report(self, memory: Memory) -> dict[str, Array]:
         return self.labelled(self.kernel.report(memory))
+
+
+def _with_differences(density: Callable[[Array], Array], x: Array) -> Array:
+    """The density at `x`, with central differences for a gradient. Any leaves the test exact.
+
+    Forward mode would differentiate an adaptive solver's step sizes, which can be rounding noise.
+    """
+    fixed = lax.stop_gradient(x)
+    step = jnp.finfo(x.dtype).eps ** 0.25 * jnp.maximum(abs(fixed), 0.1)
+    heights = lax.map(density, fixed + jnp.vstack([0 * step, jnp.diag(step), -jnp.diag(step)]))
+    slope = jnp.subtract(*heights[1:].reshape(2, -1)) / (2 * step)
+    return heights[0] + jnp.sum(jnp.where(jnp.isfinite(slope), slope, 0) * (x - fixed))
 
 
 def _logistic(y: Any) -> None:

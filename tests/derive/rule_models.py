@@ -197,8 +197,8 @@ def many_coefficients(y):
     sample("y", dist.Bernoulli(logits=X[:10, :34] @ beta), obs=y)
 
 
-@rule(np.zeros(3), x="slice", w="coordinate-slice")
-def without_gradient(y):
+@rule(np.zeros(3), x="hamiltonian", w="hamiltonian")
+def with_a_while_loop(y):
     w, x = sample("w", dist.Dirichlet(jnp.full(3, 2.0))), normal("x", 2)
     mean = jax.lax.while_loop(lambda m: jnp.abs(m).max() > 1, lambda m: m / 2, w * x.sum())
     sample("y", dist.Normal(mean, 0.3), obs=y)

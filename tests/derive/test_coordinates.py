@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from jax.experimental.ode import odeint
 from monte_carlo import assert_moments
 from numpyro import factor, sample
 from numpyro.distributions import constraints
@@ -70,3 +71,18 @@ def test_a_direction_matches_the_von_mises_fisher_law():
     length = 1 / np.tanh(2) - 1 / 2
     variances = np.array([length / 2, length / 2, 1 - length - length**2])
     assert_moments(x, [0, 0, -length], np.sqrt(variances))
+
+
+@pytest.mark.slow
+def test_correlated_sites_mix_through_an_ode_solver():
+    times, y = np.array([0.0, 5, 5.2]), np.array([1.0, 0.8])
+
+    def model():
+        first, rate = sample("x", dist.Normal(0, 1).expand([2]))
+        path = odeint(lambda z, _: rate, first, times)
+        sample("y", dist.Normal(path[1:], 0.05), obs=y)
+
+    design = np.c_[np.ones(2), times[1:]] / 0.05
+    covariance = np.linalg.inv(np.eye(2) + design.T @ design)
+    x = gj.sample(0, model, progress=False).draws["x"]
+    assert_moments(x, covariance @ design.T @ y / 0.05, np.sqrt(np.diag(covariance)))
