@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -50,6 +50,18 @@ class FreshTraces:
     def _traced(self, function: Callable[..., Any], avals: tuple[Any, ...]) -> tuple[Any, Any]:
         with _reading(self._context):
             return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*avals)
+
+
+def pure_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit` for a function of ours that reads nothing else, so that its traces are reused."""
+    compiled = jax.jit(function, **options)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _reading(None):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def _forgotten_copies(closed: Any) -> list[np.ndarray]:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import accumulate
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from gibbs_jax.internals import pure_jit
 from gibbs_jax.random._arguments import Shape, ShapeLike, result_shape
 from gibbs_jax.random._elementary import to_uniform
 from gibbs_jax.random._threefry import Source, source_of
@@ -37,7 +37,7 @@ def categorical(key: Array, logits: ArrayLike, axis: int = -1, shape: ShapeLike 
     return _categorical(source_of(key), logits, shape)
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(pure_jit, static_argnames="shape")
 def _categorical(source: Source, logits: Array, shape: Shape) -> Array:
     return _quantile(to_uniform(source.words(0, shape), logits.dtype), logits)
 

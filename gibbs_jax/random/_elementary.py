@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from gibbs_jax.internals import pure_jit
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise, float_dtype, result_shape
 from gibbs_jax.random._threefry import Source, source_of
 from gibbs_jax.random.vectorising import in_whole_vectors, stored
@@ -38,7 +38,7 @@ _FAR_TAIL = (
 # fmt: on
 
 
-@jax.jit
+@pure_jit
 def upper_quantile(p: Array) -> Array:
     """The z that a standard normal exceeds with probability `p`, for 0 < p < 1.
 
@@ -139,17 +139,17 @@ def wald_smaller_root(z: Array, inverse_mean: Array) -> tuple[Array, Array]:
     return smaller, odds / (1 + odds)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(pure_jit, static_argnums=(1, 2))
 def _uniform(source: Source, shape: Shape, dtype: np.dtype) -> Array:
     return in_whole_vectors(lambda _, shape: to_uniform(source.words(0, shape), dtype), (), shape)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(pure_jit, static_argnums=(1, 2))
 def _normal(source: Source, shape: Shape, dtype: np.dtype) -> Array:
     return in_whole_vectors(lambda _, shape: to_normal(source.words(0, shape), dtype), (), shape)
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(pure_jit, static_argnames="shape")
 def _wald(source: Source, mean: Array, shape: Shape) -> Array:
     z = to_normal(source.words(0, shape), mean.dtype)
     u = to_uniform(source.words(1, shape), mean.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from gibbs_jax.internals import pure_jit
 from gibbs_jax.random._arguments import (
     Shape,
     ShapeLike,
@@ -80,19 +81,19 @@ def dirichlet(
     return jnp.exp(logdirichlet(key, alpha, shape, dtype))
 
 
-@jax.jit
+@pure_jit
 def log_probabilities(logit: Array) -> tuple[Array, Array]:
     """log(x) and log(1 - x) from log(x / (1 - x))."""
     shared = jnp.log1p(jnp.exp(-jnp.abs(logit)))
     return jnp.minimum(logit, 0) - shared, jnp.minimum(-logit, 0) - shared
 
 
-@partial(jax.jit, static_argnames=("shape", "log"))
+@partial(pure_jit, static_argnames=("shape", "log"))
 def standard_gamma(source: Source, a: Array, shape: Shape, log: bool) -> Array:
     return rejection_sample(source, partial(_marsaglia_tsang, log=log), a, shape)
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(pure_jit, static_argnames="shape")
 def _beta_logit(source: Source, a: Array, b: Array, shape: Shape) -> Array:
     is_first = lax.broadcasted_iota(np.int32, (2, *shape), 0) == 0
     both = jnp.where(is_first, jnp.broadcast_to(a, (2, *shape)), jnp.broadcast_to(b, (2, *shape)))

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from gibbs_jax.internals import pure_jit
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise
 from gibbs_jax.random._elementary import Words, to_uniform, truncated_exponential
 from gibbs_jax.random._gamma import log_probabilities
@@ -104,7 +105,7 @@ def log_generalized_inverse_gaussian(
     return _log_generalized_inverse_gaussian(source_of(key), *values, shape=shape)
 
 
-@jax.jit
+@pure_jit
 def _exp_within(log_x: Array, low: ArrayLike, high: ArrayLike) -> Array:
     low, high = (
         jnp.broadcast_to(jnp.asarray(end, log_x.dtype), log_x.shape) for end in (low, high)
@@ -184,7 +185,7 @@ def _clip_mode(free: Array, low: Array, high: Array) -> Array:
     return jnp.where(jnp.isnan(free), low, jnp.clip(free, low, high))
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(pure_jit, static_argnames="shape")
 def _log_truncated_gamma(
     source: Source, a: Array, rate: Array, low: Array, high: Array, shape: Shape
 ) -> Array:
@@ -199,7 +200,7 @@ def _log_truncated_gamma(
     return _shifted(mode, _offset_from_mode(source, curve, reach, room, valid, shape))
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(pure_jit, static_argnames="shape")
 def _logit_truncated_beta(
     source: Source, a: Array, b: Array, low: Array, high: Array, shape: Shape
 ) -> Array:
@@ -223,7 +224,7 @@ def _logit_truncated_beta(
     return _shifted(mode, jnp.where(mirror, -offset, offset))
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(pure_jit, static_argnames="shape")
 def _log_generalized_inverse_gaussian(
     source: Source, p: Array, a: Array, b: Array, shape: Shape
 ) -> Array:

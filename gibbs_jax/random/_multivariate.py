@@ -1,11 +1,11 @@
 """Normal vectors and Wishart matrices."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from gibbs_jax.internals import pure_jit
 from gibbs_jax.random._arguments import ShapeLike, float_dtype, result_shape
 from gibbs_jax.random._elementary import normal
 from gibbs_jax.random._gamma import gamma
@@ -90,7 +90,7 @@ def _cholesky(name: str, label: str, matrix: ArrayLike, dtype: DTypeLike | None)
     return jnp.linalg.cholesky(matrix)
 
 
-@jax.jit
+@pure_jit
 def _divide(rows: Array, factor: Array) -> Array:
     """rows @ inverse(factor), without copying a factor along the batch axes that share it."""
     batch = rows.shape[:-2]

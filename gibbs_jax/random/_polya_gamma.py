@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from gibbs_jax.internals import pure_jit
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise
 from gibbs_jax.random._elementary import Words, to_uniform, upper_quantile, wald_smaller_root
 from gibbs_jax.random._rejection import REJECTED, rejection_sample
@@ -45,12 +46,12 @@ def polya_gamma(
     return _summed(source_of(key), b, c, shape)
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(pure_jit, static_argnames="shape")
 def _unit(source: Source, c: Array, shape: Shape) -> Array:
     return rejection_sample(source, _attempt, c, shape)
 
 
-@partial(jax.jit, static_argnames="shape")
+@partial(pure_jit, static_argnames="shape")
 def _summed(source: Source, b: Array, c: Array, shape: Shape) -> Array:
     """Line up the terms of all the sums and draw them in batches, so the cost is the sum of b."""
     b, c = jnp.broadcast_to(b, shape).ravel(), jnp.broadcast_to(c, shape).ravel()

@@ -15,13 +15,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from gibbs_jax.internals import pure_jit
+
 _IMPLEMENTATION = "threefry2x32"
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 MAX_SIZE = 2**31 - 1
 
 
-@jax.jit
+@pure_jit
 def threefry(key0: Array, key1: Array, word0: Array, word1: Array) -> tuple[Array, Array]:
     """Encrypt the two 32-bit words under the key, with the standard 20 rounds."""
     schedule = (key0, key1, key0 ^ key1 ^ _PARITY)
@@ -91,12 +93,12 @@ def bits(key: Array, shape: Sequence[int] = (), dtype: DTypeLike | None = None) 
     return (high ^ low).astype(dtype)
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(pure_jit, static_argnums=1)
 def _split(key: Array, shape: tuple[int, ...]) -> Array:
     return _as_key(source_of(key).words(0, shape), like=key)
 
 
-@jax.jit
+@pure_jit
 def _fold_in(key: Array, data: Array) -> Array:
     return _as_key(source_of(key).child(data), like=key)
 

@@ -3,12 +3,12 @@
 import math
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from gibbs_jax.internals import pure_jit
 from gibbs_jax.random._arguments import Shape, ShapeLike, elementwise
 from gibbs_jax.random._elementary import (
     Words,
@@ -39,7 +39,7 @@ def truncated_normal(
     return _truncated_normal(source_of(key), lower, upper, shape, one_sided)
 
 
-@partial(jax.jit, static_argnames=("shape", "one_sided"))
+@partial(pure_jit, static_argnames=("shape", "one_sided"))
 def _truncated_normal(
     source: Source, lower: Array, upper: Array, shape: Shape, one_sided: bool
 ) -> Array:

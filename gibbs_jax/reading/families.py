@@ -354,11 +354,11 @@ def log_sine_normaliser(concentrations: Array, correlation: Array) -> Array:
     as in NumPyro. The ratios I_m(x) / (x I_m-1(x)) obey a recurrence that is stable downwards.
     """
     squares, top = concentrations**2, 60
-    ratios = [1 / (top - 0.5 + jnp.sqrt(top**2 + squares))]
+    inverses = [top - 0.5 + jnp.sqrt(top**2 + squares)]
     for m in range(top - 1, 0, -1):
-        ratios.insert(0, 1 / (2 * m + squares * ratios[0]))
+        inverses.insert(0, 2 * m + squares / inverses[0])
     square = jnp.maximum(correlation**2, jnp.finfo(correlation.dtype).tiny)
-    steps = jnp.log(jnp.stack(ratios[:49], -1)).sum(0) + np.log(1 - 0.5 / np.arange(1, 50))
+    steps = np.log(1 - 0.5 / np.arange(1, 50)) - jnp.log(jnp.stack(inverses[:49], -1)).sum(0)
     terms = jnp.cumsum(steps + jnp.log(square)[..., None], -1)
     first = (jnp.log(i0e(concentrations)) + concentrations).sum(0) + 2 * math.log(2 * math.pi)
     return first + jnp.logaddexp(0, logsumexp(terms, -1))
