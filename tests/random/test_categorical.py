@@ -31,6 +31,7 @@ def test_impossible_classes_are_skipped_at_the_extreme_uniforms(dtype, classes):
 
 
 @pytest.mark.parametrize("classes", [1, 3, 40])
+@pytest.mark.x64
 def test_logits_that_define_no_distribution_give_minus_one(classes):
     logits = np.full((4, classes), -np.inf)
     logits[:, -1] = [np.nan, np.inf, -np.inf, -1e300]
