@@ -55,6 +55,7 @@ def test_draws_are_finite_for_valid_parameters_and_nan_otherwise(dtype, name, va
     assert right.all(), np.c_[grid, x][~right]
 
 
+@pytest.mark.x64
 def test_polya_gamma_is_nan_for_invalid_parameters():
     b = np.array([2, 1, -1, 1.5, np.nan, INF, 1, 0])
     c = np.array([1, 1e300, 1, 1, 1, 1, np.nan, INF])
@@ -68,6 +69,7 @@ def below(position, test, limit):
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 67)])
+@pytest.mark.x64
 def test_retries_are_exact_and_do_not_depend_on_the_batch(shape):
     limit = np.random.default_rng(0).uniform(0.2, 0.8, shape[-1:])
     draw = jax.jit(lambda key: rejection_sample(source_of(key), below, jnp.asarray(limit), shape))
