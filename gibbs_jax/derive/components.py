@@ -1,7 +1,7 @@
 """Starting guesses from the data for their locations and scales, and those of their components.
 
 A component that starts far from all the data never gets any. So locations start spread over the
-data, in order, which also labels the components alike in every chain.
+data: in order, which labels the components alike in every chain, unless the order matters.
 """
 
 from __future__ import annotations
@@ -11,13 +11,16 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gibbs_jax.analysis import algebra
 from gibbs_jax.analysis.operations import moved, steering, unbroadcast
+from gibbs_jax.analysis.signs import number
+from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, evaluate
-from gibbs_jax.problem.model import Model
+from gibbs_jax.problem.model import Model, Site
 
 MAX_ROWS = 512
 
@@ -39,15 +42,38 @@ def guesses_from_data(model: Model) -> dict[Node, Guess]:
         source, chosen_scale = _chosen_among(loc), scale and _chosen_among(scale)
         for site in model.sites:
             if source and site.variable in source.variables and not site.bounds:
-                guesses[site.variable] = Guess(partial(_locations, data), True)
+                shuffled = _are_unlike(model, site, loc, chosen_scale)
+                guesses[site.variable] = Guess(partial(_locations, data, shuffled), True)
             elif site.variable is unbroadcast(loc):
                 guesses.setdefault(site.variable, Guess(partial(_values, data), False))
         if scale := chosen_scale or scale:
             base, exponent = algebra.as_power(scale) or (scale, algebra.Exponent(1))
             if (base := unbroadcast(base)).op == "variable" and not exponent.factors:
                 binding = bool(source or chosen_scale)
-                guesses[base] = Guess(partial(_scale, data, exponent.number, binding), binding)
+                if binding or base not in guesses:
+                    guesses[base] = Guess(partial(_scale, data, exponent.number, binding), binding)
     return guesses
+
+
+def _are_unlike(model: Model, locations: Site, chosen: Node, scales: Node | None) -> bool:
+    """Whether known weights or priors tell components apart, but not which lies where."""
+
+    def differs(node: Node | None) -> bool:
+        return bool(
+            node
+            and node.known
+            and (node := unbroadcast(node)).shape == locations.shape[:1]
+            and np.ptp(fold(node))
+        )
+
+    if any(map(differs, locations.parameters.values())):
+        return False
+    coins = [s for s in model.sites if s.variable in chosen.variables and "Bernoulli" in s.family]
+    biased = any(
+        number(s.parameters["probs"]) not in (None, 0.5) for s in coins if "probs" in s.parameters
+    )
+    parameters = [node for site in model.sites for node in site.parameters.values()]
+    return biased or any(map(differs, [scales, *parameters]))
 
 
 def _chosen_among(node: Node | None) -> Node | None:
@@ -77,12 +103,14 @@ def _values(data: Array, noise: Array) -> tuple[Array, Array]:
     return rows[picked, jnp.arange(noise.size)].reshape(noise.shape), data.std() / 100
 
 
-def _locations(data: Array, noise: Array) -> tuple[Array, Array]:
+def _locations(data: Array, shuffled: bool, noise: Array) -> tuple[Array, Array]:
     count = len(noise) if noise.ndim else 1
+    rank = jnp.argsort(noise.reshape(count, -1)[:, -1]) if shuffled else jnp.arange(count)
     if noise.ndim == 2 and data.shape[-1:] == noise.shape[-1:]:
         rows = data.reshape(-1, noise.shape[-1])
-        return _cluster_means(rows, (noise[:, 0] + 1) / 2), rows.std(axis=0) / (8 * count)
-    rank = jnp.arange(count).reshape(noise.shape[:1] + (1,) * (noise.ndim - 1))
+        means = _cluster_means(rows, (noise[:, 0] + 1) / 2)
+        return means[rank] if shuffled else means, rows.std(axis=0) / (8 * count)
+    rank = rank.reshape(noise.shape[:1] + (1,) * (noise.ndim - 1))
     place = (2 * rank + 1 + noise / 2) / count - 1
     return data.mean() + 1.5 * data.std() * place, data.std() / (8 * count)
 

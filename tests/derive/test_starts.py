@@ -59,6 +59,16 @@ def test_starts_cover_the_prior_and_the_data():
     assert starts["sd"].min() < 1 and starts["sd"].max() > 300
 
 
+@pytest.mark.parametrize(("weights", "orders"), [([1, 1, 1], 1), ([3, 2, 1], 6)])
+def test_components_start_in_every_order_that_matters(weights, orders):
+    def model():
+        mu = sample("mu", dist.Normal(0, 10).expand([3]))
+        z = sample("z", dist.Categorical(np.divide(weights, sum(weights))).expand([30]))
+        sample("y", dist.Normal(mu[z], 1), obs=np.linspace(-5, 5, 30))
+
+    assert len(np.unique(np.argsort(starts_of(model, 60)["mu"]), axis=0)) == orders
+
+
 def counted(y):
     animals = sample("animals", dist.Poisson(30.0).expand([len(y)]))
     sample("y", dist.Binomial(animals, 0.8), obs=y)
