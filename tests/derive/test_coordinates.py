@@ -29,6 +29,7 @@ LAWS = {
 }
 
 
+@pytest.mark.x64
 @pytest.mark.parametrize("name", LAWS)
 def test_gradients_are_numpyros(name):
     def model():
