@@ -56,16 +56,6 @@ def hidden_chain(labels: int) -> Job:
     return WORKLOADS["hmm"](np.random.default_rng(0), 12 * labels / 2000)
 
 
-def process(size: int) -> Job:
-    kernel = 0.9 ** np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
-
-    def model() -> None:
-        x = sample("x", dist.MultivariateNormal(0, scale("s") ** 2 * kernel))
-        sample("y", dist.Poisson(jnp.exp(x)), obs=np.round(np.exp(np.sin(np.arange(size) / 3))))
-
-    return model, {}, ["x"]
-
-
 def independent(size: int) -> Job:
     def model() -> None:
         x = sample("x", dist.Logistic(0, 1).expand([size]))
@@ -105,7 +95,7 @@ def linked(size: int, partners: Callable[[np.ndarray], np.ndarray]) -> Job:
 
     def model() -> None:
         x = normal("x", size, sample("precision", dist.Gamma(2, 2)) ** -0.5)
-        sample("y", dist.Normal(x + x[others].sum(axis=0), 0.3), obs=noise(size))
+        sample("y", dist.Normal(x + x[np.array(others)].sum(axis=0), 0.3), obs=noise(size))
 
     return model, {}, ["x"]
 
@@ -133,9 +123,6 @@ COMPARISONS = {
     "hamiltonian": Comparison(
         "HAMILTONIAN_DIMENSIONS", logistic, forcing("x", "hamiltonian", "nuts")
     ),
-    "elliptical": Comparison(
-        "ELLIPTICAL_DIMENSIONS", process, forcing("x", "hamiltonian", "elliptical-slice")
-    ),
     "sliced": Comparison(
         "SLICED_ELEMENTS", independent, ({"force": {"x": "hamiltonian"}}, {"force": {"x": "slice"}})
     ),
@@ -143,12 +130,15 @@ COMPARISONS = {
     "parent": Comparison("INTERWOVEN_PARENT", several_scales),
     "effects": Comparison("INTERWOVEN_EFFECTS", lambda n: effects(students, [n], 3 * n)),
     "small": Comparison("SMALL_SITE", lambda n: effects(dist.Normal, [n], 10 * n)),
-    "border": Comparison("BORDER", lambda n: effects(dist.Normal, [500, n], 10_000)),
     "cluster": Comparison("CLUSTER", lambda n: linked(50 * n, lambda i: [i // n * n])),
     "band": Comparison(
         "BANDWIDTH", lambda n: linked(30 * n, lambda i: np.maximum([i - 1, i - n], 0))
     ),
     "table": Comparison("CELLS_PER_ROW", lambda n: effects(dist.Normal, [400, 300], 120_000 // n)),
+    "colours": Comparison(
+        "SPARSE_AS_DENSE",
+        lambda n: linked(n, lambda i: np.random.default_rng(0).integers(n, size=(5, n))),
+    ),
     "values": Comparison("FEW_VALUES", labels, None),
     "passes": Comparison(
         "ROWS_PER_PASS", lambda n: WORKLOADS["horseshoe"](np.random.default_rng(0), n / 100)

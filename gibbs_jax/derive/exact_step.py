@@ -43,7 +43,7 @@ def _conditional(model: Model, name: str, planner: Planner) -> tuple[Site, Condi
     site = next((site for site in model.sites if site.name == name), None)
     if site is None:
         raise ModelError(f"The model has no latent site {name!r}.")
-    (update, *_) = planner.conditionals(Problem.of(model).opened([site]))[0] or [None]
+    update = next(iter(planner.conditionals(Problem.of(model).opened([site]))[0]), None)
     if not (isinstance(update, Conditional) and update.blocks[0].exact):
         cause = "its full conditional is of no known family."
         raise site.place.error(cause, "The plan says how it is updated instead.")

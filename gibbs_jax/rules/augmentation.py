@@ -144,7 +144,7 @@ def _cost(auxiliary: Auxiliary, problem: Problem) -> float:
     if sum(map(is_effect, problem.open)) <= is_logit:
         return POOR
     trials = np.mean(fold(auxiliary.weight)) / costs.POLYA_GAMMA_TRIALS
-    return max(trials, (costs.HAMILTONIAN_DIMENSIONS + 1) / dimension(problem.open))
+    return max(trials, (costs.FITTED_DIMENSIONS + 1) / dimension(problem.open))
 
 
 def auxiliaries(terms: Sequence[Term], families: Mapping[str, str]) -> dict[Term, Auxiliary]:

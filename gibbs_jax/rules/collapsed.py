@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -80,7 +80,8 @@ class Collapsed(Conditional):
         regression, form = self.regression, self._form(env)
         # Without the barrier XLA copies the generator into each kernel that reads a part.
         normals = lax.optimization_barrier(random.normal(key, (regression.size + regression.rows,)))
-        z = form.draw(form.factorise()[1], *jnp.split(normals, [regression.size]))
+        factor: Any = form.factorise()[1]
+        z = form.draw(factor, *jnp.split(normals, [regression.size]))
         if self.split:
             share, held = env[self.split.share], env[self.split.held]
             z = jnp.sqrt(share) * z + jnp.sqrt(1 - share) * held * self._stretch(env)

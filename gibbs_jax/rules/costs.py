@@ -7,13 +7,13 @@ should be about equally fast. The name in brackets is the comparison that shows 
 
 # Between rules.
 FITTED_DIMENSIONS = 32  # [fitted] Above, an independent proposal is seldom accepted.
-LABELS_PER_DIMENSION = 40  # [labels] Below, the summed-out posterior is far from normal.
+LABELS_PER_DIMENSION = 18  # [labels] Below, the summed-out posterior is far from normal.
 ADAPTED_DIMENSIONS = 8  # [fitted] The same for a proposal that is learnt in warm-up.
-HAMILTONIAN_DIMENSIONS = 32  # [hamiltonian] Above, NUTS beats a dense metric.
+HAMILTONIAN_DIMENSIONS = 64  # [hamiltonian] Above, NUTS beats a dense metric.
 ELLIPTICAL_DIMENSIONS = 16  # [elliptical] Below, other general kernels are as good.
 SLICED_ELEMENTS = 16  # [sliced] Above, independent elements are better sliced than moved jointly.
-POLYA_GAMMA_TRIALS = 4  # [trials] A Polya-Gamma draw costs as much as its row's trials.
-INTERWOVEN_PARENT = 4  # [parent] Elements of a parent, each of which takes a pass over the data.
+POLYA_GAMMA_TRIALS = 1  # [trials] A Polya-Gamma draw costs as much as its row's trials.
+INTERWOVEN_PARENT = 64  # [parent] Elements of a parent, each of which takes a pass over the data.
 INTERWOVEN_EFFECTS = 32  # [effects] More non-normal effects inform their scale well by themselves.
 CARRIED_ROWS = 20_000  # Above, group effects are carried in a search only if modes are likely.
 DENSE_GAUSSIAN = 1500  # [dense] Elements of a dense precision that is factorised in each sweep.
@@ -21,7 +21,7 @@ DENSE_GAUSSIAN = 1500  # [dense] Elements of a dense precision that is factorise
 # Between the layouts of one rule.
 SMALL_SITE = 16  # [border] A Gaussian site up to this size joins the dense border.
 BORDER = 64  # [border] Elements of that border.
-CLUSTER = 8  # [cluster] Elements of each of many independent Gaussian groups.
+CLUSTER = 16  # [cluster] Elements of each of many independent Gaussian groups.
 BANDWIDTH = 32  # [band] Of a precision that is factorised along its band.
 CORE = 10  # [colours] A sparse factor's dense core, over the root of its size. Maps need about 7.
 SPARSE_AS_DENSE = 200  # [colours] Above, an irregular sparse precision is drawn by colours.

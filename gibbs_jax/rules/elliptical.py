@@ -38,10 +38,8 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
             yield Declined([site], "its prior is not Gaussian")
             continue
         likelihood = [term for term in touching(problem.terms, site) if term.place != site.place]
-        if site.family == "Normal":  # It costs about what slices of this many elements do.
-            cost, reason = float(costs.ELLIPTICAL_DIMENSIONS), "its prior has no correlation"
-        else:
-            cost, reason = costs.ELLIPTICAL_DIMENSIONS / site.shape[-1], "it has few dimensions"
+        # Where there is a gradient, Hamiltonian steps are faster. Otherwise slices are the rival.
+        cost, reason = costs.ELLIPTICAL_DIMENSIONS, "it makes no use of the gradient"
         yield Offer([site], partial(Elliptical, site, likelihood), cost, reason)
 
 

@@ -71,7 +71,7 @@ def without_closed_form(problem: Problem, planner: Planner) -> list[Site]:
 
 
 class Fitted(Update):
-    reads_density = True
+    reads_density = caches = True
 
     def __init__(self, problem: Problem, reason: str) -> None:
         sites = problem.open

@@ -83,7 +83,7 @@ class Flips(Update):
             accepted = is_first | (jnp.log(for_test[0]) < offered - height)
             return (jnp.where(accepted, new, old), jnp.where(accepted, offered, height)), None
 
-        rows = random.uniform(key, (PROPOSALS + 1, 4, site.size)), np.arange(PROPOSALS + 1) == 0
+        rows = random.uniform(key, (PROPOSALS + 1, 4, site.size)), jnp.arange(PROPOSALS + 1) == 0
         (new, _), _ = lax.scan(propose, (env[site.variable].ravel(), jnp.zeros(())), rows)
         env[site.variable] = new.reshape(site.shape)
         return memory

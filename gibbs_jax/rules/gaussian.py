@@ -10,6 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro import sample
 
+from gibbs_jax.engine import graph
 from gibbs_jax.problem.model import Site
 from gibbs_jax.problem.problem import Problem, connected
 from gibbs_jax.problem.quadratic import Quadratic
@@ -110,15 +111,21 @@ def _structured(form: Quadratic, is_small: bool) -> list[Update] | None:
         # Crossed factors mix well when they are drawn in turn, so a large core would not pay.
         alone = (form.coupling([site]) for site in inner)
         crossed = all(each is not None and each.independent for each in alone)
-        most = costs.BORDER if crossed else int(costs.CORE * coupling.size**0.5)
+        most = costs.BORDER if len(coupling.first) <= 2 * coupling.size else costs.SMALL_SITE
+        most = most if crossed else int(costs.CORE * coupling.size**0.5)
         ordering = Ordering.of(coupling.size, coupling.first, coupling.second, most)
-        return ordering and Eliminated(whole, ordering)
+        return Eliminated(whole, ordering) if ordering else None
 
+    is_known = graph.is_concrete([term.log for term in form.curved])
     for count in range(len(large), 0, -1):
         inner = [site for site in form.sites if site in large[:count]]
         border = [site for site in form.sites if site not in inner]
-        limit = costs.BORDER if count < len(large) else max(costs.BORDER, min(form.size // 4, 500))
-        if sum(site.size for site in border) <= limit and (update := bordered(inner, border)):
+        width = sum(site.size for site in border)
+        if count == len(large):
+            fits = width <= max(costs.BORDER, min(form.size // 4, 500))
+        else:  # Known factors that are not nested are better drawn in turn.
+            fits = width <= costs.BORDER and (is_small or not is_known)
+        if fits and (update := bordered(inner, border)):
             return [update]
     if len(large) < 2 or is_small:
         return None

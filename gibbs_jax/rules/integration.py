@@ -21,6 +21,7 @@ from gibbs_jax.problem.model import Env, Role, Site, Term, touching
 from gibbs_jax.problem.problem import Problem, dimension, names
 from gibbs_jax.rules import costs, fitted
 from gibbs_jax.rules.examples import normal, sd, zeros
+from gibbs_jax.rules.hamiltonian import obstacle
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.rule import POOR, Declined, Example, Offer, Offers, Rule
 from gibbs_jax.rules.update import Conditional, Rewrite, Update, keys_for
@@ -40,7 +41,14 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
             usable.append(update)
 
     forced = [update for update in usable if planner.forces(RULE, *update.sites)]
-    wanted = forced or [update for update in usable if update.slows_others]
+    hard = fitted.without_closed_form(problem, planner)
+
+    def is_a_burden(update: Conditional) -> bool:
+        """Many elements make the passes of a site that has no closed form count for little."""
+        many = dimension(update.sites) > costs.ADAPTED_DIMENSIONS
+        return update.slows_others or (many and bool(touching(update.terms, *hard)))
+
+    wanted = forced or [*filter(is_a_burden, usable)]
     chosen: list[Conditional] = []
     for update in usable:
         if update not in wanted:
@@ -51,16 +59,18 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
             chosen.append(update)
     if chosen:
         easier = integrated(problem, chosen)
-        cost, reason = _cost(easier, fitted.without_closed_form(problem, planner))
+        cost, reason = _cost(easier, [site for site in hard if touching(easier.merged, site)], hard)
         yield Offer(easier.integrated, partial(Integrated, chosen), cost, reason, easier)
 
 
-def _cost(easier: Problem, hard: Sequence[Site]) -> tuple[float, str]:
-    """`hard` sites would take several passes over their terms in each sweep as it is."""
+def _cost(easier: Problem, near: Sequence[Site], hard: Sequence[Site]) -> tuple[float, str]:
+    """`hard` sites take several passes over their terms as it is, and those `near` over these."""
     if not easier.open:
         return POOR, "no site would be left"
     cost, reason = fitted.cost_of(easier)
     labels = sum(site.size for site in easier.integrated if site.kind == "integer")
+    if labels and near and not obstacle(easier.open, easier.terms):
+        return 0, ""  # A gradient of the sum costs little more than one given the labels.
     if cost > 1 or hard or not labels:
         return cost, f"what remains would suit no fitted proposal, as {reason}"
     size = dimension(easier.open)

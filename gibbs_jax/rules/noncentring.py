@@ -30,7 +30,7 @@ from gibbs_jax.rules.examples import groups, normal, zeros
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Offers, Rule
 from gibbs_jax.rules.slices import Sliced, one_by_one
-from gibbs_jax.rules.update import Flag, Memory, Rewrite, Series, Update
+from gibbs_jax.rules.update import Flag, Memory, Rewrite, Series, Update, side_by_side
 
 
 class Standard(NamedTuple):
@@ -159,7 +159,7 @@ class Standardised(Rewrite):
     def __init__(
         self, standards: Sequence[Standard], moves: Sequence[Update], updates: Sequence[Update]
     ) -> None:
-        super().__init__([*updates, *moves], needs=Series(updates).hidden)
+        super().__init__(side_by_side([*updates, *moves]), needs=Series(updates).hidden)
         self.standards = standards
 
     def enter(self, env: Env) -> None:

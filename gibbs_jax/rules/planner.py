@@ -10,7 +10,7 @@ from gibbs_jax.problem.model import Site, Term
 from gibbs_jax.problem.plan import Plan, Refusal
 from gibbs_jax.problem.problem import Problem, names
 from gibbs_jax.rules.rule import Declined, Kind, Offer, Rule
-from gibbs_jax.rules.update import Redrawn, Update
+from gibbs_jax.rules.update import Update, side_by_side
 
 Choices = Mapping[str, str | Sequence[str]]  # Rule ids, by site.
 _CLAIMING = (Kind.FORWARD, Kind.CONDITIONAL, Kind.KERNEL)
@@ -99,10 +99,7 @@ class Planner:
         planned = replace(problem, blocks=blocks, partners=partners)
         # The sites of an easier problem got their moves when that was planned.
         updates = self._with_moves(planned.opened({*problem.open} & {*rest.sites}), updates)
-        updates.sort(key=lambda update: update.turn)
-        if len(updates) == 1:
-            return updates
-        return [Redrawn([update]) if update.hidden else update for update in updates]
+        return side_by_side(sorted(updates, key=lambda update: update.turn))
 
     def _take(self, problem: Problem, *kinds: Kind) -> tuple[list[Update], Problem]:
         updates = []

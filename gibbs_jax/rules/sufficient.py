@@ -163,7 +163,7 @@ def _cross_table(
     for (i, c, size), count in zip(factors, counts, strict=True):
         fits.append(-segment_sum(c * left, i, size) / jnp.where(count > 0, count, 1))
         left = left + c * fits[-1][i]
-    pairs = []
+    pairs: list[Array | tuple] = []
     for ((i, c, rows), (j, d, cols)), nodes in zip(
         itertools.combinations(factors, 2), itertools.combinations(groups.values(), 2), strict=True
     ):

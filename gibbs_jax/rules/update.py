@@ -31,6 +31,7 @@ class Update:
     reads_density = False  # Whether it needs a start of finite density, as no closed form does.
     starts = 0  # How many starting points, the same for all chains, `start` wants to see.
     turn = 0  # Among the updates of one problem, those of a lower turn run earlier.
+    caches = False  # Whether its memory goes stale when another update moves its sites.
     hidden: tuple[str, ...] = ()  # The sites that it leaves out of date until `restore` is called.
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
@@ -47,10 +48,10 @@ class Update:
     def restore(self, key: Array, env: Env) -> None:
         """Draw the hidden sites given the others."""
 
-    def report(self, memory: Memory) -> dict[str, Array]:
+    def report(self, memory: Memory) -> dict[str, Any]:
         return {}
 
-    def labelled(self, figures: dict[str, Array]) -> dict[str, Array]:
+    def labelled(self, figures: dict[str, Any]) -> dict[str, Any]:
         return {f"{', '.join(self.blocks[0].sites)}: {k}": value for k, value in figures.items()}
 
 
@@ -104,6 +105,7 @@ class Series(Update):
         self.tunes = any(update.tunes for update in self.updates)
         self.reads_density = any(update.reads_density for update in self.updates)
         self.starts = max((update.starts for update in self.updates), default=0)
+        self.caches = any(update.caches for update in self.updates)
         self.turn = max((update.turn for update in self.updates), default=0)
         self.hidden = tuple(name for update in self.updates for name in update.hidden)
 
@@ -125,20 +127,21 @@ class Series(Update):
         for update, own in zip(hiding, keys_for(key, hiding), strict=True):
             update.restore(own, env)
 
-    def report(self, memory: Memory) -> dict[str, Array]:
+    def report(self, memory: Memory) -> dict[str, Any]:
         pairs = zip(self.updates, memory, strict=True)
         return {name: x for update, own in pairs for name, x in update.report(own).items()}
 
 
 class Redrawn(Series):
-    """Restores what it hides at once, for the sake of the updates that follow."""
+    """Can run beside other updates: it trusts no cache, and restores what it hides at once."""
 
     def __init__(self, updates: Iterable[Update]) -> None:
         super().__init__(updates)
-        self.hidden = ()
+        self._stale, self.caches, self.hidden = self.caches, False, ()
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         first, second = random.split(key)
+        memory = Series.refresh(self, env, memory) if self._stale else memory
         memory = super().__call__(first, env, memory, tune)
         self.restore(second, env)
         return memory
@@ -190,6 +193,12 @@ class Rewrite(Series):
         self.enter(env)
         super().restore(key, env)
         self.leave(env)
+
+
+def side_by_side(updates: Sequence[Update]) -> list[Update]:
+    """Updates of one problem, made fit to run in turn."""
+    several = sum(bool(update.blocks) for update in updates) > 1
+    return [Redrawn([u]) if several and (u.hidden or u.caches) else u for u in updates]
 
 
 def keys_for(key: Array, users: Sequence[Any]) -> list[jax.Array]:

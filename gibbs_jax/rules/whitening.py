@@ -56,7 +56,7 @@ TARGET_ACCEPTANCE = 0.8
 def _offers(problem: Problem, planner: Planner) -> Offers:
     free = [site for site in problem.open if _has_gaussian_prior(site, problem.terms)]
     yield Declined([s for s in problem.open if s not in free], "its prior is not Gaussian")
-    large = [site for site in free if site.size > costs.HAMILTONIAN_DIMENSIONS]
+    large = [site for site in free if site.size > costs.FITTED_DIMENSIONS]
     # With fewer digits, the way to z and back may not lead to the same x.
     is_precise = jnp.result_type(float) == jnp.float64
     hard = planner.conditionals(problem)[1] if large and is_precise else ()
@@ -98,6 +98,10 @@ class Rows(NamedTuple):
         logs = graph.replace(logs, alone)
         single = all(is_single(reach) for x in alone.values() for reach in reaches(logs, [x]))
         return cls(list(terms), predictors) if single else None
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return len(self.terms), len(self.predictors)
 
     def expansion(self, env: Env) -> list[tuple[Array, Array, Array]]:
         """Each predictor, and the slope and curvature of the terms along its elements."""
@@ -147,7 +151,7 @@ def _grown(sites: list[Site], others: Sequence[Site], problem: Problem) -> Stand
         if not touching(touching(terms, site), *sites) or dimension(border) > costs.BORDER // 2:
             continue
         more = _split([*sites, *border, site], terms)[1]
-        if more is None or (len(more.terms), len(more.predictors)) != tuple(map(len, rows)):
+        if more is None or more.counts != rows.counts:
             continue
         if is_small:
             border.append(site)
@@ -177,13 +181,14 @@ def _stand_in(sites: Sequence[Site], terms: Sequence[Term]) -> StandIn | None:
         form.size > costs.SPARSE_AS_DENSE and not form.coupling([max(sites, key=lambda s: s.size)])
     ):
         return None
-    layout, *others = gaussian.draws_for(form) or [None]
-    if others or not (isinstance(layout, Gaussian) and layout.blocks[0].exact):
+    draws = gaussian.draws_for(form) or []
+    layout = draws[0] if len(draws) == 1 else None
+    if not (isinstance(layout, Gaussian) and layout.blocks[0].exact):
         return None
     if layout.probes > costs.SPARSE_AS_DENSE * (form.size <= costs.SPARSE_AS_DENSE) + costs.BORDER:
         return None
     whole = Quadratic.find(layout.sites, simple)
-    return whole and StandIn(layout.sites, rows, variables, whole, layout, dense)
+    return StandIn(layout.sites, rows, variables, whole, layout, dense) if whole else None
 
 
 def _parents(stand_in: StandIn, problem: Problem) -> list[Site]:

@@ -35,7 +35,8 @@ class Ordering:
         from scipy.sparse import csr_matrix
 
         graph = csr_matrix((np.ones(len(first)), (first, second)), shape=(size, size))
-        graph, left, levels, entries = graph + graph.T, np.arange(size), [], []
+        graph, left, entries = graph + graph.T, np.arange(size), []
+        levels: list[np.ndarray] = []
         while len(left) > SMALL_CORE and len(levels) < MAX_LEVELS:
             chosen = _independent(graph)
             edges = graph[chosen][:, ~chosen]

@@ -72,7 +72,7 @@ def local_level(y):
     sample("y", dist.Normal(normal("mu") + level, sd("e")), obs=y)
 
 
-@rule(np.zeros(24), s="slice", t="slice", chance="slice")
+@rule(np.zeros(24), b="integrate-out", chance="fitted-proposal")
 def correlated_effects(y):
     s, t, cor = sd("s"), sd("t"), 2 * sample("chance", dist.Beta(3, 3)) - 1
     a = normal("a", 6, s)
@@ -163,7 +163,7 @@ def centred_on_its_parent(y):
 def logistic_mixed(y):
     a, b = normal("a", 30, sd("s")), normal("b", 4, sd("t"))
     logits = normal("mu") + a[groups(30, 60)] + b[groups(4, 60)]
-    sample("y", dist.Binomial(1 + np.arange(60) % 3, logits=logits), obs=y)
+    sample("y", dist.Bernoulli(logits=logits), obs=y)
 
 
 @rule(np.zeros(70, int), a="augmentation")
@@ -184,7 +184,7 @@ def lasso(y):
     sample("y", dist.Normal(X[:40, :33] @ beta, 1), obs=y)
 
 
-@rule(np.zeros(16, int), f="elliptical-slice")
+@rule(np.zeros(16, int), f="whitening")
 def gaussian_process(y):
     kernel = 0.8 ** np.abs(np.subtract.outer(np.arange(34), np.arange(34)))
     f = sample("f", dist.MultivariateNormal(jnp.full(34, 0.3), kernel))
@@ -193,8 +193,8 @@ def gaussian_process(y):
 
 @rule(np.zeros(10, int), beta="nuts")
 def many_coefficients(y):
-    beta = sample("beta", dist.Logistic(0, 0.2).expand([34]))
-    sample("y", dist.Bernoulli(logits=X[:10, :34] @ beta), obs=y)
+    beta = sample("beta", dist.Logistic(0, 0.2).expand([80]))
+    sample("y", dist.Bernoulli(logits=X[:80, :10].T @ beta), obs=y)
 
 
 @rule(np.zeros(3), x="hamiltonian", w="hamiltonian")
