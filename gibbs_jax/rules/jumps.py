@@ -266,13 +266,13 @@ class Jumps(Update):
         return memory | tally
 
     def report(self, memory: Memory) -> dict[str, Any]:
+        if self.found and not self.blocks and self.found.unconfirmed <= TOLERATED_SHARE:
+            return {}
         unvisited = fitted.unvisited(memory | self._fixed) if self.blocks else 0.0
         figures: dict[str, Any] = doubts(self.sites, memory, unvisited) if self.warns else {}
         if self.blocks:
             rate = memory["accepted"] / jnp.maximum(memory["updates"], 1)
             figures |= {"modes": memory["modes"], "jump acceptance rate": rate}
-        elif self.found and self.found.unconfirmed <= TOLERATED_SHARE:
-            return {}
         return {f"{', '.join(names(self.sites))}: {name}": x for name, x in figures.items()}
 
 
