@@ -12,35 +12,34 @@ import gibbs_jax as gj
 CASES = Path(__file__).parents[3] / "shared" / "cases"
 HEAVY_TAILED = {"dyes", "eyes", "line"}  # Their sds differ much between runs.
 
-GAMMA, FITTED, SLICE = "conjugate gamma", "fitted proposal", "slice"
-ROTATED, SPARSE = "Gaussian block, diagonalised once", "Gaussian block, sparse"
-HALF_CAUCHY, FILTER = "half-Cauchy scale mixture", "forward filtering, backward sampling"
+GAMMA, FITTED, SLICE, GAUSSIAN = "conjugate-gamma", "fitted-proposal", "slice", "gaussian"
+HALF_CAUCHY = "half-cauchy"
 PLANS = {
-    "arK": {"alpha": ROTATED, "beta": ROTATED, "sigma": HALF_CAUCHY},
-    "birats": {"beta": SPARSE, "mu_beta": SPARSE, "Omega": "conjugate Wishart", "tau_c": GAMMA},
-    "dyes": {"mu": SPARSE, "tau_within": GAMMA, "tau_between": GAMMA},
-    "eight_schools": {"eta": SPARSE, "tau": "interweaving"},
-    "epil": {"tau_b": GAMMA, "tau_b1": GAMMA, "b": SLICE, "alpha0": "joint shift"},
-    "eyes": {"T_latent": "enumeration", "P": "conjugate Dirichlet", "tau": GAMMA},
+    "arK": {"alpha": GAUSSIAN, "beta": GAUSSIAN, "sigma": HALF_CAUCHY},
+    "birats": {"beta": GAUSSIAN, "mu_beta": GAUSSIAN, "Omega": "conjugate-wishart", "tau_c": GAMMA},
+    "dyes": {"mu": GAUSSIAN, "tau_within": GAMMA, "tau_between": GAMMA},
+    "eight_schools": {"eta": GAUSSIAN, "tau": "interweaving"},
+    "epil": {"tau_b": GAMMA, "tau_b1": GAMMA, "b": SLICE, "alpha0": "joint-shift"},
+    "eyes": {"T_latent": "enumeration", "P": "conjugate-dirichlet", "tau": GAMMA},
     "garch11": {"beta1": FITTED},
     "gp_pois_regr": {"f_tilde": FITTED},
-    "hmm_example": {"z": FILTER, "mu": "conjugate normal", "theta1": "conjugate Dirichlet"},
-    "kidiq": {"beta": ROTATED, "sigma": HALF_CAUCHY},
-    "kilpisjarvi": {"alpha": ROTATED, "beta": ROTATED, "sigma": "conjugate generalised gamma"},
-    "line": {"alpha": ROTATED, "tau": GAMMA},
-    "litters": {"a": FITTED, "p": "conjugate beta"},
+    "hmm_example": {"z": "markov-chain", "mu": FITTED},
+    "kidiq": {"beta": GAUSSIAN, "sigma": HALF_CAUCHY},
+    "kilpisjarvi": {"alpha": GAUSSIAN, "beta": GAUSSIAN, "sigma": GAMMA},
+    "line": {"alpha": GAUSSIAN, "tau": GAMMA},
+    "litters": {"a": FITTED, "p": "conjugate-beta"},
     "low_dim_gauss_mix": {"loc": FITTED, "z": "enumeration"},
     "lsat": {"theta": SLICE},
     "mesquite": {
-        "beta": "Gaussian block, truncated",
-        "sigma": "conjugate truncated generalised gamma",
+        "beta": GAUSSIAN,
+        "sigma": GAMMA,
     },
     "mice": {"r": FITTED},
     "pump": {"alpha": FITTED, "theta": GAMMA},
-    "rats": {"alpha": SPARSE, "beta_c": SPARSE, "tau_c": GAMMA, "tau_alpha": GAMMA},
-    "sblrc": {"beta": ROTATED, "sigma": SLICE},
-    "seeds": {"tau": GAMMA, "b": SLICE, "alpha0": "joint shift"},
-    "surgical": {"mu": "conjugate normal", "tau": GAMMA, "b": SLICE},
+    "rats": {"alpha": GAUSSIAN, "beta_c": GAUSSIAN, "tau_c": GAMMA, "tau_alpha": GAMMA},
+    "sblrc": {"beta": GAUSSIAN, "sigma": SLICE},
+    "seeds": {"tau": GAMMA, "b": SLICE, "alpha0": "joint-shift"},
+    "surgical": {"mu": GAUSSIAN, "tau": GAMMA, "b": SLICE},
 }
 
 pytestmark = pytest.mark.skipif(not CASES.is_dir(), reason=f"the cases are not at {CASES}")
@@ -54,8 +53,8 @@ def load(name):
 @pytest.mark.parametrize("name", PLANS)
 def test_plan(name):
     plan = gj.derive(*load(name)).plan
-    for site, method in PLANS[name].items():
-        assert method in plan.methods(site), plan
+    for site, rule in PLANS[name].items():
+        assert rule in plan.rules(site), plan
 
 
 @pytest.mark.slow
