@@ -154,7 +154,8 @@ def _all(node: Node, distances: Sequence[Distance]) -> Distance:
 
 def _summands(distance: Distance) -> list[Node]:
     """The constraints one by one, so that each can be laid on the elements that break it."""
-    found, todo = {}, [] if distance is None else [distance]
+    found: dict[Node, None] = {}
+    todo = [] if distance is None else [distance]
     while todo:
         node = todo.pop()
         if node.op in RESHAPES | {"add", "reduce_sum"}:

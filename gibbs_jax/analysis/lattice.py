@@ -146,7 +146,7 @@ def short_moves(
         each = np.arange(len(going))
         which = np.argmax((off != 0) * (1 + rng.random(off.shape)), axis=1)
         row, amount = touched[each, which][:, None], -off[each, which]
-        width = min(2 * lengths.max(), MAX_CANDIDATES)
+        width = min(2 * int(lengths.max()), MAX_CANDIDATES)
         places = firsts[row] + rng.integers(lengths[row], size=(len(going), width))
         options, scale = members[places], values[places]
         before = excess(going, step, enters[options])

@@ -12,6 +12,7 @@ from jax import Array, lax
 from gibbs_jax.engine.graph import Node, call, with_inputs
 
 T = TypeVar("T")
+K = TypeVar("K")
 # A recursive rule yields the nodes that it needs answers for, and is sent those answers.
 Recursion = Generator[Sequence[Node], list[T], T]
 
@@ -37,10 +38,10 @@ _MOVED = {
 }
 
 
-def recurse(rule: Callable[[Node], Recursion[T]], node: Node) -> T:
+def recurse(rule: Callable[[K], Generator[Sequence[K], list[T], T]], node: K) -> T:
     """Run a recursive rule once for each node that it reaches, however deep the expression is."""
-    answers: dict[Node, T] = {}
-    waiting: dict[Node, tuple[Recursion[T], Sequence[Node]]] = {}
+    answers: dict[K, T] = {}
+    waiting: dict[K, tuple[Generator[Sequence[K], list[T], T], Sequence[K]]] = {}
     todo = [node]
     while todo:
         x = todo.pop()

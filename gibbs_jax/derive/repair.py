@@ -99,7 +99,9 @@ class Repair:
         # With no cost yet nothing moves, so the first turn only measures.
         zeros = [jnp.zeros(part.shape) for part in self.parts]
         steps = [jnp.ones(free_shape(site)) for site in self.movable]
-        first = _Search(jnp.int32(0), entries, steps, zeros, zeros, jnp.inf, jnp.int32(1))
+        first = _Search(
+            jnp.int32(0), entries, steps, zeros, zeros, jnp.array(jnp.inf), jnp.int32(1)
+        )
         return lax.while_loop(unfinished, turn, first).entries
 
     def _costs(self, env: Env) -> list[Array]:
@@ -113,7 +115,8 @@ class Repair:
 
     def _by_element(self, site: Site, costs: Sequence[Array], env: Env) -> tuple[Array, Array]:
         """The costs that each element has a part in, and those that cannot be told apart."""
-        own, common = jnp.zeros(site.shape if site.kind in ("integer", "real") else ()), 0.0
+        own = jnp.zeros(site.shape if site.kind in ("integer", "real") else ())
+        common = jnp.zeros(())
         for cost, reach in zip(costs, self.reaches[site], strict=True):
             common += jnp.sum(cost) if reach is None else 0
             own += sum(add_up(cost, slot, site.shape, env) for slot in reach or ())

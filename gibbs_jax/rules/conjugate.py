@@ -129,7 +129,11 @@ class Beta(ExponentialFamily):
 
     def log_evidence(self, added: Sequence[Array], **prior: Array) -> Array:
         a, b = prior["concentration1"], prior["concentration0"]
-        return log_rising(a, added[0]) + log_rising(b, added[1]) - log_rising(a + b, sum(added))
+        return (
+            log_rising(a, added[0])
+            + log_rising(b, added[1])
+            - log_rising(a + b, added[0] + added[1])
+        )
 
 
 class Dirichlet(ExponentialFamily):

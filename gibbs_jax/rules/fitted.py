@@ -93,7 +93,7 @@ class Fitted(Update):
         if not is_known(self.problem):
             return None
         found = find_modes(self.problem, self.coordinates, self.density({}))
-        return found if found.modes.count or not self.starts else None
+        return found if found.modes.num_heavy or not self.starts else None
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         def flatten(*values: Array) -> Array:
@@ -114,7 +114,7 @@ class Fitted(Update):
         return {"kernel": fitted.refresh(self.density(env), x, memory["kernel"]), "point": x}
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
-        single = self.found is not None and bool(self.found.modes.count < 2)
+        single = self.found is not None and bool(self.found.modes.num_heavy < 2)
         x, kernel = memory["point"], memory["kernel"]
         x, kernel = fitted.update(key, self.density(env), x, kernel, tune, single)
         env.update(self.coordinates.at(x, env)[0])

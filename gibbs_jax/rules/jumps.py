@@ -166,8 +166,8 @@ class Jumps(Update):
         if self.found:
             modes = self.found.modes
             # The user's start is kept, and may lie in a mode that holds nothing.
-            jumps = bool(modes.count > 1 or (self.given and modes.log_mass[1] > -np.inf))
-            reason = f"a search found mass in {modes.count} of them"
+            jumps = bool(modes.num_heavy > 1 or (self.given and modes.log_mass[1] > -np.inf))
+            reason = f"a search found mass in {modes.num_heavy} of them"
         block = Block(names(self.sites), "jumps between modes", reason)
         self.blocks = [block] if jumps or forced else []
 
@@ -204,12 +204,12 @@ class Jumps(Update):
         env, variables, first = dict(env), [site.variable for site in self.effects], []
         for site in self.effects:
             loc, scale = graph.evaluate((site.parameters["loc"], site.parameters["scale"]), env)
-            first.append(tuple(jnp.broadcast_to(x, site.shape) + 0.0 for x in (loc, scale)))
+            first.append((loc + jnp.zeros(site.shape), scale + jnp.zeros(site.shape)))
             env[site.variable] = first[-1][0]
 
         def step(old: list[tuple[Array, Array]], _: None) -> tuple[list[tuple[Array, Array]], None]:
-            at, new = env | {x: mode for x, (mode, _) in zip(variables, old, strict=True)}, []
-            for site, (_, prior) in zip(self.effects, first, strict=True):
+            at, new = env | {x: pair[0] for x, pair in zip(variables, old, strict=True)}, []
+            for site, prior in zip(self.effects, (scale for _, scale in first), strict=True):
                 x, own = site.variable, touching(self.terms, site)
                 gradient = jax.grad(lambda value, x=x, own=own: log_density(own, at | {x: value}))
                 slope, bend = jax.jvp(gradient, (at[x],), (jnp.ones(site.shape),))

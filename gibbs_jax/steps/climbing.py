@@ -16,9 +16,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
-from gibbs_jax.steps.rows import Surface, by_row, repeat
+from gibbs_jax.steps.rows import Array, Surface, by_row, repeat
 
 LogDensity = Callable[[Array], Array]
 

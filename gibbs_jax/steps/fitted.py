@@ -46,7 +46,7 @@ def start(key: Array, log_density: LogDensity, found: Search, x: Array) -> tuple
     period = _period(fitted.mean_weight)
     # A poor fit may sit in the neck of a funnel, and would hide what other starts disagree on.
     dispersed = fitted.points[random.categorical(key, fitted.log_chance)]
-    x = jnp.where((found.modes.count > 0) & ((period > 1) | found.has_rivals), dispersed, x)
+    x = jnp.where((found.modes.num_heavy > 0) & ((period > 1) | found.has_rivals), dispersed, x)
     scale = fitted.proposal["scale"][jnp.argmax(fitted.proposal["share"])]
     return x, tally(found, components(found.modes)) | {
         "proposal": fitted.proposal,
@@ -67,7 +67,7 @@ def fit_jumps(log_density: LogDensity, found: Search) -> Memory:
         for swap in swaps[last::-1]:
             placed.append(swap @ placed[-1])
         orders = jnp.concatenate(placed)
-    fitted = fit(fixed_key(1), log_density, found.modes, found.modes.count > 1)
+    fitted = fit(fixed_key(1), log_density, found.modes, found.modes.num_heavy > 1)
     return {"proposal": fitted.proposal, "orders": orders, "inverses": jnp.linalg.inv(orders)}
 
 
@@ -78,7 +78,7 @@ def tally(found: Search | None, kept: int) -> Memory:
     """
     none, real = np.zeros((), np.int32), jnp.result_type(float)
     return {
-        "modes": none if found is None else found.modes.count.astype(np.int32),
+        "modes": none if found is None else found.modes.num_heavy.astype(np.int32),
         "unconfirmed": (none if found is None else found.unconfirmed).astype(real),
         "unserved": (none if found is None else found.modes.share[kept:].sum()).astype(real),
         "visited": np.zeros(MAX_COMPONENTS, bool),

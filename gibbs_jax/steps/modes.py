@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from gibbs_jax.steps.climbing import LogDensity, climb, push, triangular
-from gibbs_jax.steps.rows import Surface, by_row, repeat
+from gibbs_jax.steps.rows import Array, Surface, by_row, repeat
 
 CLIMBS = 32  # in a round, and twice as many for a cheap density
 MOST_ROUNDS, FEWEST_ROUNDS = 8, 3  # allowed to a cheap density, and to a dear or a traced one
@@ -54,7 +53,7 @@ class Modes(NamedTuple):
         return mass / xp.maximum(mass.sum(), 1)
 
     @property
-    def count(self) -> Array:
+    def num_heavy(self) -> Array:
         """How many modes hold mass that is not negligible."""
         return (self.log_mass > self.log_mass[0] - NEGLIGIBLE_LOG_MASS).sum()
 

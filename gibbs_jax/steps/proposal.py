@@ -144,7 +144,7 @@ def fit(key: Array, log_density: LogDensity, modes: Modes, wanted: ArrayLike = T
     def unfinished(fit: Fit) -> Array:
         # The longer the fit has taken, the less is asked of it.
         good = fit.mean_weight < 1.02 + 0.004 * size + 0.003 * fit.rounds
-        return wanted & ((fit.rounds < 3) | (~good & (fit.rounds < MAX_ROUNDS)))
+        return jnp.asarray(wanted) & ((fit.rounds < 3) | (~good & (fit.rounds < MAX_ROUNDS)))
 
     def improve(fit: Fit) -> Fit:
         exploring = fit.proposal | {"heavy": EXPLORING}
@@ -161,17 +161,17 @@ def fit(key: Array, log_density: LogDensity, modes: Modes, wanted: ArrayLike = T
 
 def components(modes: Modes) -> int:
     """The usual number, or one for each mode if those are known to be more."""
-    return max(COMPONENTS, int(modes.count) if isinstance(modes.log_mass, np.ndarray) else 0)
+    return max(COMPONENTS, int(modes.num_heavy) if isinstance(modes.log_mass, np.ndarray) else 0)
 
 
 def _laplace(modes: Modes) -> Proposal:
     """One component for each of the heaviest modes. Spare ones copy the first, with no share."""
     order = np.arange(components(modes))
-    rows = jnp.where(order < modes.count, order, 0)
+    rows = jnp.where(order < modes.num_heavy, order, 0)
     location, scale, _, log_mass, _ = (jnp.asarray(x)[rows] for x in modes)
     # Laplace's masses can be far off, so every mode starts with a share that gets it sampled.
-    share = jnp.exp(log_mass - log_mass[0]) + 0.4 / jnp.maximum(modes.count, 4)
-    share = jnp.where(order < modes.count, share, order == 0).astype(scale.dtype)
+    share = jnp.exp(log_mass - log_mass[0]) + 0.4 / jnp.maximum(modes.num_heavy, 4)
+    share = jnp.where(order < modes.num_heavy, share, order == 0).astype(scale.dtype)
     total = jnp.nan_to_num(log_mass[0], neginf=0) + scale.shape[1] / 2 * math.log(2 * math.pi)
     return assemble(share, location, scale, jnp.asarray(LEAST_HEAVY, share.dtype), total)
 

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.interpreter import Routine, Spent
 from gibbs_jax.engine.program import Program
 
 T = TypeVar("T")
+Array = Any  # NumPy's where the data are known, and JAX's where they are traced.
 
 _LIGHT_ELEMENTS = 2**21  # in all the operations on all the points
 _BATCH = 8

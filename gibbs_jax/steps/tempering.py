@@ -43,7 +43,7 @@ def exchange(
     barrier = jnp.cumsum(jnp.pad(rejections + 1e-3, (1, 0)))
     equal = jnp.interp(barrier[-1] * rungs / rungs[-1], barrier, jnp.log(powers))
     tuned = jnp.sqrt(powers * jnp.exp(equal))
-    return order, {
+    return jnp.asarray(order), {
         "powers": jnp.where(tune & (sweeps % TUNING_PERIOD == 0), tuned, powers),
         "rejections": rejections,
         "descending": (descending & (rungs > 0)) | (rungs == rungs[-1]),

@@ -28,7 +28,7 @@ def test_random_gaussian_modes_are_found_with_their_masses(seed):
     sds, log_masses = rng.uniform(0.5, 1.5, count), -np.sort(rng.uniform(0, 5, count))
     found = modes.search(gaussians(centres, sds, log_masses), points(seed, size, 40))
     assert isinstance(found.modes.location, np.ndarray)
-    assert (found.modes.count, found.unconfirmed < modes.TOLERATED_SHARE) == (count, True)
+    assert (found.modes.num_heavy, found.unconfirmed < modes.TOLERATED_SHARE) == (count, True)
     np.testing.assert_allclose(found.modes.location[:count], centres, atol=0.05)
     np.testing.assert_allclose(found.modes.share[:count], special.softmax(log_masses), rtol=0.02)
 
@@ -48,7 +48,7 @@ def test_relabellings_are_merged_only_under_an_exact_symmetry(tilt, count):
     density = gaussians(np.array([[-5.0, 5], [5, -5]]), np.ones(2), np.array([0, tilt]))
     swap = modes.Relabellings(np.eye(2)[None, None, ::-1], np.array([-1.0, 0]))
     found = modes.search(density, points(0, 2, 10), swap)
-    assert found.modes.count == count and found.has_rivals
+    assert found.modes.num_heavy == count and found.has_rivals
     assert count == 2 or found.modes.location[0, 0] < 0
 
 
@@ -58,7 +58,7 @@ def test_a_slope_against_a_wall_is_not_taken_for_a_vast_mode():
 
     for seed in range(4):
         found = modes.search(log_density, points(seed, 2, 2.9)).modes
-        assert found.count == 1
+        assert found.num_heavy == 1
         assert abs(found.log_mass[0] + np.log(2 * np.pi) - (3 + np.log(2 * np.pi) / 2)) < 2.5
 
 
