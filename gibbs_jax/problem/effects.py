@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gibbs_jax.analysis.degree import degrees
+from gibbs_jax.analysis.signs import nonnegative
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
@@ -47,6 +49,31 @@ def only_scales(site: Site, effects: Sequence[Site], terms: Sequence[Term]) -> b
     scaled = any(site.variable in effect.parameters["scale"].variables for effect in effects)
     allowed = {site.name, *(effect.name for effect in effects)}
     return scaled and {term.place.name for term in touching(terms, site)} <= allowed
+
+
+def is_stretched(site: Site, terms: Sequence[Term]) -> bool:
+    """Whether a latent scale multiplies a linear map of a vector site, as if not centred."""
+    x = site.variable
+    if site.size < 2 or "scale" not in site.parameters or site.bounds:
+        return False
+    logs = [term.log for term in touching(terms, site)]
+    for node in graph.ancestors(logs, is_leaf=lambda node: x not in node.variables):
+        for own, scale in (node.inputs, node.inputs[::-1]) if node.op == "mul" else ():
+            is_scale = x not in scale.variables and any(
+                y.dtype.kind == "f" for y in scale.variables
+            )
+            if is_scale and x in own.variables and nonnegative(scale) and _is_linear(own, x):
+                return True
+    return False
+
+
+def _is_linear(node: Node, x: Node) -> bool:
+    """Affine, and zero where `x` is, which a residual is not. Unknown data count as zero."""
+    if degrees([node], [x])[0].order != 1:
+        return False
+    values = {y: np.full(y.shape, 0.5 * (y is not x), y.dtype) for y in node.variables}
+    at_zero = graph.trace(lambda: graph.evaluate(node, values))
+    return not (at_zero.known and fold(at_zero).any())
 
 
 def may_vanish(scale: Node, parent: Site) -> bool:

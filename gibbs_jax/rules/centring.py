@@ -77,16 +77,6 @@ def _centred(problem: Problem, site: Site) -> tuple[Problem, Scaling] | str:
     return problem.rewritten(sites, [*rest, prior, normalizer]), (site.variable, effect, scale)
 
 
-def has_vanishing_scale(sites: Sequence[Site], terms: Sequence[Term]) -> bool:
-    """Whether standard effects have a scale whose posterior is a spike at zero and a slab."""
-    for site in (site for site in sites if "scale" in site.parameters and site.size > 1):
-        children = [term.log for term in touching(terms, site) if term.place != site.place]
-        scale, _ = _scaled_uses(children, site.variable, site.variable)
-        if scale is not None and any(may_vanish(scale, parent) for parent in sites):
-            return True
-    return False
-
-
 def _scaled_uses(logs: list[Node], x: Node, effect: Node) -> tuple[Node | None, dict[Node, Node]]:
     """The positive scale that first multiplies `x`, and each such product in terms of `effect`."""
     copies = {x: effect}  # Rearrangements of x, and the same of the effect.

@@ -11,12 +11,11 @@ from jax import Array
 from numpyro import sample
 
 from gibbs_jax.problem.coordinates import Coordinates
-from gibbs_jax.problem.effects import is_scaled, only_scales
+from gibbs_jax.problem.effects import is_scaled, is_stretched, only_scales
 from gibbs_jax.problem.model import Env, Role, Site, touching
 from gibbs_jax.problem.plan import Block
 from gibbs_jax.problem.problem import Problem, dimension, names, sources
 from gibbs_jax.rules import costs
-from gibbs_jax.rules.centring import has_vanishing_scale
 from gibbs_jax.rules.examples import zeros
 from gibbs_jax.rules.hamiltonian import obstacle
 from gibbs_jax.rules.planner import Planner
@@ -57,12 +56,15 @@ def cost_of(problem: Problem) -> tuple[float, str]:
     """The cost of one proposal for all the open sites, and what makes it high if it is."""
     if reason := _obstacle(problem):
         return POOR, reason
-    effects = [site for site in problem.open if is_scaled(site)]
-    necks = (only_scales(site, effects, problem.terms) for site in problem.open)
-    if any(necks) or has_vanishing_scale(problem.open, problem.terms):
-        return POOR, "a scale is informed by its effects alone, and no one proposal fits a funnel"
     size = dimension(problem.open)
-    return size / costs.FITTED_DIMENSIONS, f"a proposal of {size} elements is seldom accepted"
+    if size > costs.FITTED_DIMENSIONS:
+        return size / costs.FITTED_DIMENSIONS, f"a proposal of {size} elements is seldom accepted"
+    effects = [site for site in problem.open if is_scaled(site)]
+    terms = [*problem.terms, *problem.merged]
+    necks = (only_scales(site, effects, problem.terms) for site in problem.open)
+    if any(necks) or any(is_stretched(site, terms) for site in problem.open):
+        return POOR, "a scale is informed by its effects alone, and no one proposal fits a funnel"
+    return 0.0, ""
 
 
 def without_closed_form(problem: Problem, planner: Planner) -> list[Site]:

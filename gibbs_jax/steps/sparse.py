@@ -60,7 +60,8 @@ class Ordering:
         self.order = np.concatenate([*levels, core])
         self.starts = [0, *itertools.accumulate(map(len, levels))]
         self.size, self.core, place = len(self.order), len(core), np.argsort(self.order)
-        codes = np.sort(place[entries[1]] * self.size + place[entries[0]])
+        rows, columns = place[entries]
+        codes = np.sort(columns * self.size + rows)
         self.columns, self.rows = np.divmod(codes, self.size)
         self.ends = np.searchsorted(self.columns, self.starts)
         # The precision's own edges, each from the element that is eliminated first.

@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from derive.oracle import planner
 from monte_carlo import assert_mean, assert_moments
-from numpyro import deterministic, sample
+from numpyro import deterministic, factor, sample
 
 import gibbs_jax as gj
 from gibbs_jax.derive.sweep import PlannedSweep
@@ -179,3 +179,19 @@ def test_effects_of_other_families_do_not_stick_in_their_funnel(prior):
     assert_mean(draws["sd"], expectation(sd, log))
     assert_mean(draws["sd"] < 0.2, expectation(sd < 0.2, log))
     assert_mean(draws["u"][..., 3] ** 2, expectation(u[:, 3] ** 2, log))
+
+
+@pytest.mark.parametrize("spelling", ["cumulated", "about a parent", "residual"])
+def test_no_fitted_proposal_is_given_a_scale_that_stretches_effects(spelling):
+    """Its tail is a narrow ridge, which independent proposals miss without any sign."""
+
+    def model():
+        sd, z = sample("sd", dist.Uniform(0, 10)), sample("z", dist.Normal().expand([5]))
+        if spelling == "residual":
+            return factor("y", -jnp.sum(jnp.log1p(((np.arange(5) - z) / sd) ** 2) + jnp.log(sd)))
+        mu = sample("mu", dist.Normal())
+        logits = sd * jnp.cumsum(z) if spelling == "cumulated" else mu + sd * (z - 0 * mu)
+        return sample("y", dist.Binomial(9, logits=logits + mu), obs=np.arange(5))
+
+    is_fitted = "fitted-proposal" in gj.derive(model).plan.rules("sd")
+    assert is_fitted == (spelling == "residual")
