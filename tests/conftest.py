@@ -1,11 +1,13 @@
 """Tests run in JAX's default float width, as users' programs do, unless they are marked `x64`."""
 
 import os
+import signal
 
 import jax
 import pytest
 from hypothesis import settings
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 os.environ.setdefault("MPLBACKEND", "Agg")
 jax.config.update("jax_enable_x64", False)  # Whatever the environment says.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

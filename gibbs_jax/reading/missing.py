@@ -193,7 +193,8 @@ def stand_ins(
     for (place, output), affected in zip(results, verdicts, strict=True):
         own = [node for node in _data_of(output) if node in flags]
         # A loop may look for the NaNs itself, and a formula may make them in a branch not taken.
-        if affected is None or (affected and not any(_is_given(x, flags[x]) for x in own)):
+        loops = affected and any(node.op == "scan" for node in graph.ancestors(output))
+        if affected is None or loops or (affected and not any(_is_given(x, flags[x]) for x in own)):
             needed.update(own)
             affected = not graph.is_concrete(output) or _is_nan_at_trial(output, sites)
         if affected:

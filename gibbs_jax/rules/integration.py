@@ -17,6 +17,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import sample
 
+from gibbs_jax.engine.step import Doubt
 from gibbs_jax.problem.model import Env, Role, Site, Term, touching
 from gibbs_jax.problem.problem import Problem, dimension, names
 from gibbs_jax.rules import costs, fitted
@@ -24,7 +25,7 @@ from gibbs_jax.rules.examples import normal, sd, zeros
 from gibbs_jax.rules.hamiltonian import obstacle
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.rule import POOR, Declined, Example, Offer, Offers, Rule
-from gibbs_jax.rules.update import Conditional, Rewrite, Update, keys_for
+from gibbs_jax.rules.update import Conditional, Flag, Memory, Rewrite, Update, keys_for
 
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
@@ -94,6 +95,7 @@ def integrated(problem: Problem, conditionals: Sequence[Conditional]) -> Problem
         Term(c.integral(sites, merged), c.sites[0].place, Role.GENERIC) for c in conditionals
     ]
     terms += [term for term in integrals if term.log.variables]
+    gone, merged = [*problem.integrated, *gone], [*problem.merged, *merged]
     return problem.rewritten(sites, terms, integrated=gone, merged=merged)
 
 
@@ -110,6 +112,25 @@ class Integrated(Rewrite):
             for each in conditionals
             for block in each.blocks
         ]
+
+    def start(self, key: Array, env: Env, starts: Env) -> Memory:
+        """A fitted proposal starts in the bulk, so this tells whether rounding bounds that."""
+        memory = super().start(key, env, starts)
+        return memory, jnp.any(jnp.array([each.is_strained(env) for each in self.conditionals]))
+
+    def refresh(self, env: Env, memory: Memory) -> Memory:
+        return super().refresh(env, memory[0]), memory[1]
+
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
+        return super().__call__(key, env, memory[0], tune), memory[1]
+
+    def report(self, memory: Memory) -> dict[str, Any]:
+        name = self.own[0].name
+        message = (
+            f"Site {name!r}: its precision is too nearly singular to integrate it out. Narrow the "
+            f"vaguest priors, or use derive(..., forbid={{{name!r}: {RULE.id!r}}})."
+        )
+        return super().report(memory[0]) | {f"{name}: near singular": Doubt(memory[1], message)}
 
     def restore(self, key: Array, env: Env) -> None:
         *keys, last = keys_for(key, [*self.conditionals, self])

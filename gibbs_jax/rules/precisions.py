@@ -24,6 +24,7 @@ from gibbs_jax.steps.gaussian import Banded, Bordered, Dense, Diagonal, Factoris
 from gibbs_jax.steps.sparse import Ordering, Sparse
 
 DAMPING = 170  # As a multiple of the rounding error in the precision's diagonal.
+LOST, STRAINED = 30, 300  # Pivots of so few rounding errors spoil a determinant, or soon would.
 
 
 class Gaussian(Conditional):
@@ -54,11 +55,13 @@ class Gaussian(Conditional):
         """The transpose of `to_sites`."""
         return gradient
 
-    def _solved(self, env: Env, noise: Callable[[tuple[int, ...]], Array]) -> tuple[Env, Array]:
+    def _solved(
+        self, env: Env, noise: Callable[[tuple[int, ...]], Array]
+    ) -> tuple[Env, Factorisation]:
         factor = self.factorised(env)
         white = factor.lower(self.form.linear(env, then=self.from_sites))
         x = self.to_sites(factor.upper(white + noise(white.shape)))
-        return self.form.entries(x), factor.half_log_determinant()
+        return self.form.entries(x), factor
 
     def draw(self, key: Array, env: Env) -> Env:
         return self._solved(env, lambda shape: random.normal(key, shape))[0]
@@ -83,8 +86,13 @@ class Gaussian(Conditional):
         return memory
 
     def log_marginal(self, env: Env) -> Array:
-        mean, half_log_determinant = self._solved(env, jnp.zeros)
-        return log_density(self.terms, env | mean) - half_log_determinant
+        """Minus infinity where the determinant is rounding error, which may look like a peak."""
+        mean, factor = self._solved(env, jnp.zeros)
+        total = log_density(self.terms, env | mean) - factor.half_log_determinant()
+        return total if self.diagonal else jnp.where(_keeps(factor, LOST), total, -jnp.inf)
+
+    def is_strained(self, env: Env) -> Array | bool:
+        return False if self.diagonal else ~_keeps(self.factorised(env), STRAINED)
 
     def log_density(self, env: Env) -> Array:
         """From the draws' own mean and covariance, so that it checks the factorisation too."""
@@ -93,6 +101,11 @@ class Gaussian(Conditional):
         root = lax.map(lambda e: self.to_sites(factor.upper(e)), jnp.eye(len(white)))
         gap = self.form.vector(env) - white @ root
         return -jnp.sum(jnp.linalg.lstsq(root.T, gap, rcond=0.0)[0] ** 2) / 2
+
+
+def _keeps(factor: Factorisation, errors: float) -> Array:
+    pivots, diagonal = lax.stop_gradient((factor.pivots(), factor.diagonal()))
+    return jnp.all(pivots > errors * jnp.finfo(pivots.dtype).eps * diagonal)
 
 
 def dense(form: Quadratic) -> Gaussian:
@@ -122,6 +135,9 @@ class Rotated(Gaussian):
         self.diagonal = all(map(_is_diagonal, self.matrices.values()))
         if self.diagonal:
             self.matrices = {scalar: np.diag(m) for scalar, m in self.matrices.items()}
+        else:  # Rounding could leave such a row negative, and a great weight would then show it.
+            least = (100 * float(jnp.finfo(jnp.result_type(float)).eps)) ** 2 * np.eye(form.size)
+            self.matrices = {s: m + least * np.abs(m).max() for s, m in self.matrices.items()}
         method = "Gaussian block" + ", diagonalised once" * self.diagonal
         super().__init__(form, method, f" in these {form.size} elements jointly")
 

@@ -78,6 +78,10 @@ class Conditional(Update):
         """The sum of the absorbed terms with the sites integrated out, up to a constant."""
         raise NotImplementedError
 
+    def is_strained(self, env: Env) -> Array | bool:
+        """Whether `log_marginal` is near where rounding cuts it off."""
+        return False
+
     def integral(self, others: Sequence[Site], terms: Sequence[Term]) -> Node:
         """`log_marginal` as one operation on the other variables, and on those sites' logs."""
         logs = [term.log for term in self.absorbed(terms)]

@@ -104,7 +104,7 @@ def jump(
     by_order = seen.log_prob(proposal["heavy"])
     own = log_weight(proposal, points, lax.map(log_density, points), seen.likeliest(by_order))
     old, new = own + by_order.max(axis=1) - jnp.logaddexp.reduce(by_order, axis=1)
-    accepted = (new < jnp.inf) & (new + noise.exponential[2] > old)
+    accepted = (new < jnp.inf) & (old > -jnp.inf) & (new + noise.exponential[2] > old)
     order = random.categorical(second, by_order[0])
     sampling = jnp.logical_not(tune)
     memory = _visit(memory, Parts._make(part[0, order] for part in seen), sampling) | {

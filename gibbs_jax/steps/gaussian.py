@@ -31,6 +31,9 @@ class Factorisation(Protocol):
     def diagonal(self) -> Array:
         """Of Q itself."""
 
+    def pivots(self) -> Array:
+        """The squares of L's diagonal: what elimination left of Q's."""
+
 
 class Diagonal(NamedTuple):
     precision: Array
@@ -45,6 +48,9 @@ class Diagonal(NamedTuple):
         return jnp.log(self.precision).sum() / 2
 
     def diagonal(self) -> Array:
+        return self.precision
+
+    def pivots(self) -> Array:
         return self.precision
 
 
@@ -77,6 +83,9 @@ class Dense(NamedTuple):
 
     def diagonal(self) -> Array:
         return jnp.sum(self.factor**2, axis=-1).ravel()
+
+    def pivots(self) -> Array:
+        return jnp.diagonal(self.factor, axis1=-2, axis2=-1).ravel() ** 2
 
     def _solve(self, v: Array, transposed: bool) -> Array:
         size = self.factor.shape[-1]
@@ -111,6 +120,9 @@ class Banded(NamedTuple):
     def diagonal(self) -> Array:
         return jnp.sum(self.factor**2, axis=0)
 
+    def pivots(self) -> Array:
+        return self.factor[0] ** 2
+
 
 class Bordered(NamedTuple):
     """A structured matrix with a few dense rows and columns after it, by its Schur complement."""
@@ -141,6 +153,9 @@ class Bordered(NamedTuple):
         corner = self.corner.diagonal() + jnp.sum(self.border**2, axis=0)
         return jnp.concatenate([self.inner.diagonal(), corner])
 
+    def pivots(self) -> Array:
+        return jnp.concatenate([self.inner.pivots(), self.corner.pivots()])
+
 
 class LowRank(NamedTuple):
     """For LL' + VV' with a thin V: the factor L times the symmetric root of I + WW', W = L^-1 V."""
@@ -168,6 +183,9 @@ class LowRank(NamedTuple):
 
     def diagonal(self) -> Array:
         return self.inner.diagonal() + jnp.sum(self.columns**2, axis=1)
+
+    def pivots(self) -> Array:
+        return self.inner.pivots()
 
     def _shrunk(self, v: Array) -> Array:
         root = jnp.sqrt(1 + self.squares)

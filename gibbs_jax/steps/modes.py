@@ -159,7 +159,10 @@ def _summits(surface: Surface, starts: Array, smooth: bool) -> Modes:
     location, height, scale = climb(surface, starts, smooth)
     eye = np.tile(np.eye(size, dtype=starts.dtype), (count, 1, 1))
     log_mass = height + xp.log(abs(xp.diagonal(scale, 0, 1, 2))).sum(-1)
+    # A summit that a few rounding errors throw down is a pole, as where a scale vanishes.
+    nudges = 1 + 8 * np.finfo(starts.dtype).eps * np.array([1, -1], starts.dtype)[:, None, None]
     valid = xp.isfinite(log_mass)
+    valid &= surface(location * nudges, valid)[0].max(0) > height - VALLEY - 1e-5 * abs(height)
     height, log_mass = (xp.where(valid, x, -np.inf) for x in (height, log_mass))
     hits = xp.asarray(np.arange(count)[:, None] % 2 == np.arange(2), starts.dtype)
     return Modes(location, by_row(valid, scale, eye), height, log_mass, hits)

@@ -171,6 +171,9 @@ class Sparse(NamedTuple):
     def diagonal(self) -> Array:
         return self.given
 
+    def pivots(self) -> Array:
+        return jnp.concatenate([self.reciprocals**-2, self.core.pivots()])
+
 
 def _take(values: Array, at: np.ndarray | slice) -> Array:
     if isinstance(at, slice):

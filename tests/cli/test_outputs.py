@@ -20,8 +20,8 @@ import functools, signal, sys
 import gibbs_jax as gj, gibbs_jax.cli
 from gibbs_jax.driver import checkpoints, runner
 
-def write_and_die(fit, path, write=checkpoints.write_fit):
-    write(fit, path)
+def write_and_die(fit, *rest, write=checkpoints.write_fit):
+    write(fit, *rest)
     if fit.num_samples:
         signal.raise_signal(signal.SIGKILL)
 

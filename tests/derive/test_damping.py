@@ -73,6 +73,7 @@ def test_crossed_effects_with_little_noise_give_no_nan_in_float32():
 
 
 @pytest.mark.parametrize("structure", ["two scales", "three scales", "group effects"])
+@pytest.mark.slow
 def test_collinear_columns_with_tiny_noise_in_float64(structure):
     """The precision spans 17 powers of ten. The data fix the contrast, and the prior the rest."""
     rng, side = np.random.default_rng(0), np.arange(600) % 2
@@ -98,3 +99,19 @@ def test_collinear_columns_with_tiny_noise_in_float64(structure):
         assert not caught
     if not caught:
         assert_moments(b @ [1, -1, -1] / 3**0.5, 0, 100)
+
+
+def test_rounding_at_a_vanishing_noise_is_no_mode():
+    """With one element unobserved, the noise's matrix lacks a direction."""
+    y = np.array([1.0, np.nan, 3, 2, 4])
+
+    def model():
+        path = sample("x", dist.GaussianRandomWalk(1.0, 5))
+        sample("y", dist.Normal(path, sample("sd", dist.HalfNormal())), obs=y)
+
+    sd, steps = np.linspace(0.001, 5, 1000), np.array([1, 3, 4, 5])
+    covariances = np.minimum.outer(steps, steps) + sd[:, None, None] ** 2 * np.eye(4)
+    misfit = y[steps - 1] @ np.linalg.inv(covariances) @ y[steps - 1]
+    weights = np.exp(-(sd**2 + misfit + np.linalg.slogdet(covariances)[1]) / 2)
+    draws = gj.sample(0, model, num_samples=20_000, progress=False).draws
+    assert_mean(draws["sd"], np.average(sd, weights=weights))

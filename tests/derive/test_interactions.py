@@ -111,6 +111,7 @@ def test_an_indicator_that_scales_a_standard_effect_still_mixes():
 
 
 @pytest.mark.parametrize("spelling", ["not centred", "centred", "centred, on the log scale"])
+@pytest.mark.slow
 def test_a_scale_that_underflows_does_not_lose_its_standard_effects(spelling):
     y = np.array([3.0, -2.5, 0.1, 4, -3, 2])
 
@@ -165,6 +166,7 @@ def test_a_variance_that_overflows_keeps_its_log():
     ],
     ids=["Student t", "Laplace", "random walk", "zero sum"],
 )
+@pytest.mark.slow
 def test_effects_of_other_families_do_not_stick_in_their_funnel(prior):
     y = np.array([1.3, -1.2, 0.1, 2, -1])
 

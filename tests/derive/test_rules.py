@@ -13,6 +13,15 @@ pytestmark = pytest.mark.x64
 SETTINGS = {"num_replicates": 2000, "num_sweeps": 4, "num_warmup": 8}
 
 
+def joint_test(name, **options):
+    """Without the search for modes, which every replicate would run for itself."""
+    model, data, _ = RULES[name]
+    rules = [rule for rule in gj.rules.DEFAULT if rule.id != "mode-jumps"]
+    return gj.check_joint(
+        0, model, data, gj.derive(model, data, rules=rules, **options), **SETTINGS
+    )
+
+
 @pytest.mark.parametrize("name", RULES)
 def test_plan_holds_for_concrete_and_traced_data(name):
     model, data, methods = RULES[name]
@@ -37,7 +46,7 @@ def test_examples_keep_the_joint_distribution(rule):
 @pytest.mark.parametrize(
     ("name", "force"),
     [
-        ("correlated_effects", {}),
+        ("correlated_effects", {"s": "slice"}),
         ("mixture", {}),
         ("mixture", {"z": "integrate-out", "mu": "hamiltonian", "s": "slice"}),
         ("markov_chain", {"z": "integrate-out", "move": "coordinate-slice"}),
@@ -48,8 +57,7 @@ def test_examples_keep_the_joint_distribution(rule):
     ids=str,
 )
 def test_rules_compose(name, force):
-    model, data, _ = RULES[name]
-    report = gj.check_joint(0, model, data, gj.derive(model, data, force=force), **SETTINGS)
+    report = joint_test(name, force=force)
     assert report.passed, report
 
 
@@ -61,7 +69,7 @@ def test_interweaving_with_a_stray_jacobian_is_caught(monkeypatch):
         return right(key, lambda v: density(v) + jnp.sum(v), x, width)
 
     monkeypatch.setattr(interweaving, "one_by_one", wrong)
-    assert gj.check_joint(0, *RULES["nested"][:2], **SETTINGS).verdict == "failed"
+    assert joint_test("nested").verdict == "failed"
 
 
 @pytest.mark.slow
@@ -69,4 +77,4 @@ def test_a_wrong_auxiliary_is_caught(monkeypatch):
     scheme = augmentation.SCALE_MIXTURES["log1p"]
     wrong = scheme._replace(draw=lambda *args: 1.3 * scheme.draw(*args))
     monkeypatch.setitem(augmentation.SCALE_MIXTURES, "log1p", wrong)
-    assert gj.check_joint(0, *RULES["robust_mixed"][:2], **SETTINGS).verdict == "failed"
+    assert joint_test("robust_mixed").verdict == "failed"

@@ -144,7 +144,9 @@ def test_any_kernel_moves_the_scales_of_a_collapsed_regression(kernel):
 
 
 def joint_test(model, data):
-    return gj.check_joint(0, model, data, num_replicates=3000, num_sweeps=3, num_warmup=0)
+    rules = [rule for rule in gj.rules.DEFAULT if rule.id != "mode-jumps"]  # It is tested apart.
+    sampler = gj.derive(model, data, rules=rules)
+    return gj.check_joint(0, model, data, sampler, num_replicates=3000, num_sweeps=3, num_warmup=0)
 
 
 @pytest.fixture
@@ -168,11 +170,13 @@ def test_joint_distribution(model, data):
     assert report.passed, report
 
 
+@pytest.mark.slow
 def test_joint_distribution_shows_a_missing_determinant(monkeypatch):
     monkeypatch.setattr(collapsed.Dense, "half_log_determinant", lambda self: 0.0)
     assert joint_test(horseshoe(), design(3, 4)).verdict == "failed"
 
 
+@pytest.mark.slow
 def test_joint_distribution_shows_a_misread_slab(monkeypatch):
     monkeypatch.setattr("gibbs_jax.rules.flips.COLLINEAR", 2)  # Flips would undo the harm.
     right = selection.choose_priors
@@ -218,6 +222,7 @@ def test_a_vague_slab_matches_enumeration():
 
 
 @pytest.mark.parametrize("kind", ["three that cancel", "two that swap", "far from zero"])
+@pytest.mark.slow
 def test_collinear_predictors_match_enumeration(kind):
     rng = np.random.default_rng(0)
     X, models = rng.normal(size=(300, 4)), np.array(list(itertools.product([0, 1], repeat=4)))
@@ -243,6 +248,7 @@ def test_collinear_predictors_match_enumeration(kind):
 
 @pytest.mark.usefixtures("split_often")
 @pytest.mark.x64(False)
+@pytest.mark.slow
 def test_wide_ridge_matches_quadrature():
     data, tau = design(10, 20), np.geomspace(1e-5, 4, 300)
     evidence, means, variances = exact_regression(
@@ -256,6 +262,7 @@ def test_wide_ridge_matches_quadrature():
 
 
 @pytest.mark.x64(False)
+@pytest.mark.slow
 def test_wide_horseshoe_beside_a_nearly_flat_prior_matches_quadrature():
     """The intercept's variance of 1e20 would swallow the noise in the covariance of the rows."""
     X, y = np.array([[1.0, -0.5], [-1.0, 0.2]]), np.array([1003.0, 998.0])
@@ -279,6 +286,7 @@ def test_wide_horseshoe_beside_a_nearly_flat_prior_matches_quadrature():
 
 
 @pytest.mark.x64(False)
+@pytest.mark.slow
 def test_coefficients_that_fit_every_row_exactly_still_mix():
     """With no noise, the posterior is the prior confined to the solutions of X beta = y."""
     data = design(4, 17)

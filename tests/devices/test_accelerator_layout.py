@@ -44,6 +44,7 @@ def test_the_draws_are_those_of_the_cpu(on_the_cpu, as_accelerator, groups):
 
 
 @pytest.mark.slow
+@pytest.mark.x64
 def test_run_gives_them_too_even_under_shard_map(on_the_cpu, as_accelerator):
     sampler, mesh = by_hand(), jax.sharding.Mesh(jax.devices()[:1], "seed")
 

@@ -112,7 +112,13 @@ def test_nearly_collinear_predictors_are_refused():
 
     x = np.stack([np.ones(100), NOISE[0], NOISE[0] + 1e-7 * NOISE[1, ::-1]], axis=1)
     with pytest.raises(PrecisionError, match="'beta'"):
-        gj.sample(0, regression, {"x": x, "y": NOISE.sum(axis=0)}, dtype=np.float32, **SHORT)
+        gj.sample(
+            0,
+            regression,
+            {"x": x.astype(np.float32), "y": NOISE.sum(axis=0)},
+            dtype=np.float32,
+            **SHORT,
+        )
 
 
 def test_a_log_density_that_rounding_swamps_is_refused():

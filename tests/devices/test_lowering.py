@@ -88,7 +88,9 @@ def faults_in_sample(monkeypatch, sampler):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in REPEATS])
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if name not in (*REPEATS, "gaussian_process")]
+)
 def test_plans(monkeypatch, as_accelerator, name):
     model, data, methods = MODELS[name]
     with precision(np.float32):
@@ -97,6 +99,14 @@ def test_plans(monkeypatch, as_accelerator, name):
             assert method in sampler.plan.rules(site), sampler.plan
         assert not faults_in_sample(monkeypatch, sampler)
         assert not faults_in_run(sampler)
+
+
+@pytest.mark.slow
+@pytest.mark.x64
+@pytest.mark.parametrize(("rule", "number"), [("whitening", 0), ("gaussian", 2)])
+def test_whitening_and_sparse_factors(monkeypatch, as_accelerator, rule, number):
+    model, data, site = next(r for r in gj.rules.DEFAULT if r.id == rule).examples[number]
+    assert not faults_in_sample(monkeypatch, gj.derive(model, data, force={site: rule}))
 
 
 def test_the_search_finds_a_callback_and_a_rounded_product(monkeypatch, as_accelerator):

@@ -60,6 +60,7 @@ def test_a_heavy_slice_does_under_twice_the_work_that_is_needed():
 
 
 @pytest.mark.slow
+@pytest.mark.x64
 def test_nuts_trees_are_the_same_in_a_shrinking_batch():
     expected, found = (jax.jit(jax.vmap(f))(KEYS[:80]) for f in (tree, on_platform("gpu", tree)))
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)

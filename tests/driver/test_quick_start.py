@@ -24,6 +24,7 @@ def logistic(x, y):
 DATA = {"x": np.linspace(-2, 2, 21), "y": np.arange(21) % 3 // 2}
 
 
+@pytest.mark.x64
 def test_a_fitted_model_compiles_one_loop_and_starts_as_compiled_code_would(monkeypatch):
     submitted, submit = [], Compiler.submit
 
@@ -35,7 +36,7 @@ def test_a_fitted_model_compiles_one_loop_and_starts_as_compiled_code_would(monk
     fit = gj.sample(0, logistic, DATA, num_samples=20, num_warmup=20, progress=False)
     assert [name for name in submitted if name != "finish"] == ["advance"]
     sampler = fit.sampler
-    nodes = graph.ancestors(sampler.init.code.outputs["_tuning"])
+    nodes = graph.ancestors(sampler.init.code.outputs["_tuning"][0]["kernel"]["proposal"])
     assert not any(graph.contains(node, {"while", "scan"}) for node in nodes)
 
     def chain(number):

@@ -87,9 +87,10 @@ def test_the_plan_of_each_example(name):
 @pytest.mark.parametrize("name", RESPONSES)
 def test_the_plan_with_groups(frame, name):
     plan = gj.derive(grouped(frame, name, "correlated")).plan
-    assert all({*plan.methods(x)} == {"slice", "interweaving"} for x in ("_sd_a_1", "_cor_a_0_1"))
-    moves = " ".join(plan.methods("_effect_a_1"))
-    assert "Gaussian block" in moves or "joint shift" in moves
+    parents = {rule for x in ("_sd_a_1", "_cor_a_0_1") for rule in plan.rules(x)}
+    effects = {*plan.rules("_effect_a_1")}
+    assert "integrate-out" in effects or parents & {"interweaving", "whitening"}, plan
+    assert effects & {"gaussian", "joint-shift", "whitening"}, plan
 
 
 @pytest.mark.slow

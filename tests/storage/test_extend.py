@@ -69,12 +69,12 @@ def test_400_draws_and_600_in_a_new_process_equal_1000(tmp_path):
 @pytest.mark.slow
 def test_a_nuts_plan(tmp_path):
     def model(x, y):
-        beta = numpyro.sample("beta", dist.Logistic(0, 0.2).expand([34]))
+        beta = numpyro.sample("beta", dist.Logistic(0, 0.2).expand([68]))
         numpyro.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)
 
-    data = {"x": np.cos(np.arange(340)).reshape(10, 34), "y": np.arange(10) % 2}
+    data = {"x": np.cos(np.arange(680)).reshape(10, 68), "y": np.arange(10) % 2}
     fit = check_extension(tmp_path / "fit", model, data, num_warmup=30)
-    assert fit.sampler.plan.methods("beta") == ["NUTS"]
+    assert fit.sampler.plan.rules("beta") == ["nuts"]
 
 
 def groups(y):
