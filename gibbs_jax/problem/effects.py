@@ -14,6 +14,7 @@ from gibbs_jax.engine.graph import Node
 from gibbs_jax.problem.model import Site, Term, touching
 
 MIN_CONCENTRATION = 0.1  # From here up, a gamma variable is below 1e-150 once in 1e15 draws.
+_STANDARD = 3.0  # A wider fixed prior is a vague one on coefficients, which the data overrule.
 _LOST = 1e-15  # So small a share of the usual scale is lost in rounding beside a mean.
 _LOCATION_SCALE = {"StudentT", "Cauchy", "Laplace"}
 _JOINTLY_SCALED = {"GaussianRandomWalk", "ZeroSumNormal"}
@@ -55,6 +56,9 @@ def is_stretched(site: Site, terms: Sequence[Term]) -> bool:
     """Whether a latent scale multiplies a linear map of a vector site, as if not centred."""
     x = site.variable
     if site.size < 2 or "scale" not in site.parameters or site.bounds:
+        return False
+    prior = site.parameters["scale"]
+    if prior.known and np.min(fold(prior)) > _STANDARD:
         return False
     logs = [term.log for term in touching(terms, site)]
     for node in graph.ancestors(logs, is_leaf=lambda node: x not in node.variables):

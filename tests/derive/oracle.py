@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from derive.numpy_only import as_numpy, fold
+from jax.scipy.special import gammaln
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer.util import log_density
@@ -65,6 +66,7 @@ class Oracle:
                 mock.patch.object(dist.Distribution, "_validate_args", True),
                 mock.patch.object(dist.Distribution, "validate_args"),
                 handlers.substitute(substitute_fn=_as_jax_array),
+                mock.patch("numpyro.distributions.conjugate.betaln", _log_beta),
             ):
                 log, sites = log_density(function, (), given, values)
             # NumPyro checks no support inside a scan.
@@ -180,6 +182,11 @@ class Oracle:
             return rng.normal(0, 0.6, shape)
         gap = rng.uniform(0.4, 1.8, shape)
         return low + gap if high is None else high - gap
+
+
+def _log_beta(a, b):
+    """In JAX 0.10, `betaln` is right to only seven digits."""
+    return gammaln(a) + gammaln(b) - gammaln(a + b)
 
 
 def _as_jax_array(site):
