@@ -26,7 +26,7 @@ from gibbs_jax.steps.gaussian import product
 # A coefficient's load is its prior variance over the variance of its estimate from the data. A
 # factorisation loses as many digits as the largest load has. As powers of the machine's epsilon:
 USUAL_LOAD, GREATEST_LOAD = -0.55, -0.85
-BLUR = 2.0  # The sd, on the log scale, of the point near the scales at which loads are judged.
+BLUR = 4.0  # The sd, on the log scale, of the point near the scales at which loads are judged.
 
 
 class Split(NamedTuple):

@@ -77,12 +77,15 @@ class Gaussian(Conditional):
         ridge = DAMPING * float(jnp.finfo(jnp.result_type(float)).eps)
         factor, x = self.factorised(env, ridge), self.form.vector(env)
         damping = factor.diagonal()[self.undamped :] * (ridge / (1 + ridge))
-        first, second = jnp.split(
-            random.normal(key, (2 * len(damping) + self.undamped,)), [len(damping)]
-        )
-        pull = self.form.linear(env, x, self.from_sites)
-        pull += jnp.pad(jnp.sqrt(damping) * first, (self.undamped, 0))
-        env.update(self.form.entries(x + self.to_sites(factor.upper(factor.lower(pull) + second))))
+        noise = random.normal(key, (2 * len(damping) + self.undamped,))
+        pull = jnp.sqrt(damping) * noise[: len(damping)]
+        if self.undamped:  # The gradient at zero is mostly the data's, and so is computed once.
+            pull = jnp.pad(pull + damping * x[self.undamped :], (self.undamped, 0))
+            pull, x = pull + self.form.linear(env, then=self.from_sites), jnp.zeros_like(x)
+        else:
+            pull += self.form.linear(env, x, self.from_sites)
+        white = factor.lower(pull) + noise[len(damping) :]
+        env.update(self.form.entries(x + self.to_sites(factor.upper(white))))
         return memory
 
     def log_marginal(self, env: Env) -> Array:

@@ -48,12 +48,13 @@ def log_normal_mass(low: Array, high: Array) -> Array:
 def log_rising(a: Array, n: Array) -> Array:
     """lgamma(a + n) - lgamma(a). For a large `a` it is Stirling's series, where nothing cancels."""
     is_large = (a > 50) & (a + n > 50)
-    small, large = jnp.where(is_large, 1, a), jnp.where(is_large, a, 50 + jnp.abs(n))
+    # What depends on `a` alone is worked out once, however many counts share it.
+    large, more = jnp.maximum(a, 50), jnp.where(is_large, n, 0)
 
     def remainder(z: Array) -> Array:
         r = 1 / z
         return r * (1 / 12 - r * r * (1 / 360 - r * r / 1260))
 
-    leading = (large - 0.5) * jnp.log1p(n / large) + n * (jnp.log(large + n) - 1)
-    series = leading + remainder(large + n) - remainder(large)
-    return jnp.where(is_large, series, lgamma(small + jnp.where(is_large, 0, n)) - lgamma(small))
+    leading = (large + more - 0.5) * jnp.log1p(more / large) + more * (jnp.log(large) - 1)
+    series = leading + remainder(large + more) - remainder(large)
+    return jnp.where(is_large, series, lgamma(jnp.where(is_large, 1, a + n)) - lgamma(a))
