@@ -32,9 +32,6 @@ class Gaussian(Conditional):
 
     diagonal = False
     integrable = True
-    undamped = (
-        0  # How many of the first coordinates have a diagonal precision, and so lose no digits.
-    )
 
     def __init__(self, form: Quadratic, method: str, structure: str) -> None:
         self.form, self.sites, self.terms = form, form.sites, form.terms
@@ -74,18 +71,13 @@ class Gaussian(Conditional):
         """
         if self.diagonal:
             return super().__call__(key, env, memory, tune)
-        ridge = DAMPING * float(jnp.finfo(jnp.result_type(float)).eps)
+        ridge, (first, second) = _ridge(), random.split(key)
         factor, x = self.factorised(env, ridge), self.form.vector(env)
-        damping = factor.diagonal()[self.undamped :] * (ridge / (1 + ridge))
-        noise = random.normal(key, (2 * len(damping) + self.undamped,))
-        pull = jnp.sqrt(damping) * noise[: len(damping)]
-        if self.undamped:  # The gradient at zero is mostly the data's, and so is computed once.
-            pull = jnp.pad(pull + damping * x[self.undamped :], (self.undamped, 0))
-            pull, x = pull + self.form.linear(env, then=self.from_sites), jnp.zeros_like(x)
-        else:
-            pull += self.form.linear(env, x, self.from_sites)
-        white = factor.lower(pull) + noise[len(damping) :]
-        env.update(self.form.entries(x + self.to_sites(factor.upper(white))))
+        damping = factor.diagonal() * (ridge / (1 + ridge))
+        pull = jnp.sqrt(damping) * random.normal(first, damping.shape)
+        white = factor.lower(pull + self.form.linear(env, x, self.from_sites))
+        step = self.to_sites(factor.upper(white + random.normal(second, white.shape)))
+        env.update(self.form.entries(x + step))
         return memory
 
     def log_marginal(self, env: Env) -> Array:
@@ -104,6 +96,10 @@ class Gaussian(Conditional):
         root = lax.map(lambda e: self.to_sites(factor.upper(e)), jnp.eye(len(white)))
         gap = self.form.vector(env) - white @ root
         return -jnp.sum(jnp.linalg.lstsq(root.T, gap, rcond=0.0)[0] ** 2) / 2
+
+
+def _ridge() -> float:
+    return DAMPING * float(jnp.finfo(jnp.result_type(float)).eps)
 
 
 def _keeps(factor: Factorisation, errors: float) -> Array:
@@ -246,7 +242,6 @@ class Clustered(Structured):
     def __init__(self, form: Quadratic, clusters: np.ndarray) -> None:
         self.clusters = clusters
         count, size = clusters.shape
-        self.undamped = count if size == 1 else 0
         structure = f"{count} independent {'elements' if size == 1 else f'groups of {size}'}"
         super().__init__(form, clusters.ravel(), size, "Gaussian block, sparse", structure)
 
@@ -258,6 +253,29 @@ class Clustered(Structured):
         padding = (self.clusters < 0)[:, :, None] * np.eye(size, dtype=rows.dtype)
         blocks = _raised(rows.T.reshape(count, size, size) + padding, ridge)
         return self.with_border(env, Dense.of(blocks), ridge)
+
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
+        """Independent elements lose no digits, so only the border beside them is damped."""
+        if self.clusters.shape[1] > 1:
+            return super().__call__(key, env, memory, tune)
+        ridge = _ridge()
+        factor = self.factorised(env, ridge)
+        if not isinstance(factor, Bordered):
+            return Conditional.__call__(self, key, env, memory, tune)
+        # Solving in two parts spares the copies that joining them at each stage would make.
+        linear = self.form.linear(env, then=self.from_sites)
+        starts = np.cumsum([0, *(site.size for site in self.sites)])
+        border = [s for s, start in zip(self.sites, starts, strict=False) if start >= self.inner]
+        x = jnp.concatenate([env[site.variable].ravel() for site in border])
+        noise = random.normal(key, (self.form.size + len(x),))
+        damping = factor.corner_diagonal * (ridge / (1 + ridge))
+        pull = damping * x + jnp.sqrt(damping) * noise[self.form.size :]
+        head = factor.inner.lower(linear[: self.inner])
+        rest = linear[self.inner :] + pull - times(factor.border.T, head)
+        tail = factor.corner.upper(factor.corner.lower(rest) + noise[self.inner : self.form.size])
+        head = factor.inner.upper(head + noise[: self.inner] - times(factor.border, tail))
+        env.update(self.form.entries(self.to_sites(jnp.concatenate([head, tail]))))
+        return memory
 
 
 class Chained(Structured):

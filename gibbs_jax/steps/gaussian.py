@@ -130,11 +130,12 @@ class Bordered(NamedTuple):
     inner: Factorisation
     border: Array
     corner: Dense
+    corner_diagonal: Array  # Of Q.
 
     @classmethod
     def of(cls, inner: Factorisation, border: Array, corner: Array) -> Bordered:
         solved = inner.lower(border)
-        return cls(inner, solved, Dense.of(corner - times(solved.T, solved)))
+        return cls(inner, solved, Dense.of(corner - times(solved.T, solved)), jnp.diagonal(corner))
 
     def lower(self, v: Array) -> Array:
         head = self.inner.lower(v[: len(self.border)])
@@ -150,8 +151,7 @@ class Bordered(NamedTuple):
         return self.inner.half_log_determinant() + self.corner.half_log_determinant()
 
     def diagonal(self) -> Array:
-        corner = self.corner.diagonal() + jnp.sum(self.border**2, axis=0)
-        return jnp.concatenate([self.inner.diagonal(), corner])
+        return jnp.concatenate([self.inner.diagonal(), self.corner_diagonal])
 
     def pivots(self) -> Array:
         return jnp.concatenate([self.inner.pivots(), self.corner.pivots()])
