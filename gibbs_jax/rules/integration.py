@@ -21,6 +21,7 @@ from gibbs_jax.engine.step import Doubt
 from gibbs_jax.problem.model import Env, Role, Site, Term, touching
 from gibbs_jax.problem.problem import Problem, dimension, names
 from gibbs_jax.rules import costs, fitted
+from gibbs_jax.rules.enumeration import value_range
 from gibbs_jax.rules.examples import normal, sd, zeros
 from gibbs_jax.rules.hamiltonian import obstacle
 from gibbs_jax.rules.planner import Planner
@@ -70,7 +71,8 @@ def _cost(easier: Problem, near: Sequence[Site], hard: Sequence[Site]) -> tuple[
         return POOR, "no site would be left"
     cost, reason = fitted.cost_of(easier)
     labels = sum(site.size for site in easier.integrated if site.kind == "integer")
-    if labels and near and not obstacle(easier.open, easier.terms):
+    values = max(len(value_range(site) or ()) for site in easier.integrated)
+    if 0 < values <= costs.FEW_VALUES and near and not obstacle(easier.open, easier.terms):
         return 0, ""  # A gradient of the sum costs little more than one given the labels.
     if cost > 1 or hard or not labels:
         return cost, f"what remains would suit no fitted proposal, as {reason}"
