@@ -1,41 +1,41 @@
 """The cost model: every size at which one method stops paying and another takes over.
 
 A rule divides a size by its figure here to get its offer's cost, so at the figure the two methods
-should be about equally fast. The name in brackets is the comparison that shows it, in
-`experiments/benchmark_costs.py`, which forces each side in turn.
+should be about equally fast. The name in brackets is the comparison that tests it, in
+`experiments/benchmark_costs.py`. `docs/speed.md` has the results.
 """
 
 # Between rules.
 FITTED_DIMENSIONS = 32  # [fitted] Above, an independent proposal is seldom accepted.
 LABELS_PER_DIMENSION = 18  # [labels] Below, the summed-out posterior is far from normal.
-ADAPTED_DIMENSIONS = 8  # [fitted] The same for a proposal that is learnt in warm-up.
-HAMILTONIAN_DIMENSIONS = 64  # [hamiltonian] Above, NUTS beats a dense metric.
-ELLIPTICAL_DIMENSIONS = 16  # [elliptical] Below, other general kernels are as good.
-SLICED_ELEMENTS = 16  # [sliced] Above, independent elements are better sliced than moved jointly.
+HAMILTONIAN_DIMENSIONS = 64  # [hamiltonian] Above, a dense metric is hard to learn in warm-up.
+SLICED_ELEMENTS = 16  # [sliced] Above, independent elements are sliced, not moved jointly.
 POLYA_GAMMA_TRIALS = 1  # [trials] A Polya-Gamma draw costs as much as its row's trials.
 INTERWOVEN_PARENT = 64  # [parent] Elements of a parent, each of which takes a pass over the data.
 INTERWOVEN_EFFECTS = 32  # [effects] More non-normal effects inform their scale well by themselves.
-CARRIED_ROWS = 20_000  # Above, group effects are carried in a search only if modes are likely.
-DENSE_GAUSSIAN = 1500  # [dense] Elements of a dense precision that is factorised in each sweep.
 
 # Between the layouts of one rule.
-SMALL_SITE = 16  # [border] A Gaussian site up to this size joins the dense border.
-BORDER = 64  # [border] Elements of that border.
+SMALL_SITE = 16  # [small] A Gaussian site up to this size joins the dense border.
 CLUSTER = 16  # [cluster] Elements of each of many independent Gaussian groups.
 BANDWIDTH = 32  # [band] Of a precision that is factorised along its band.
-CORE = 10  # [colours] A sparse factor's dense core, over the root of its size. Maps need about 7.
-SPARSE_AS_DENSE = 200  # [colours] Above, an irregular sparse precision is drawn by colours.
-CELLS_PER_ROW = 12  # [table] Up to here, two crossed factors' table is stored densely.
+CELLS_PER_ROW = 12  # [table] Cells for each one filled, up to which a cross-table is dense.
 FEW_VALUES = 8  # [values] Up to here each value of a label gets code of its own.
-ROWS_PER_PASS = 30  # [passes] The order of a collapsed regression, for each pass over local scales.
+
+# Unmeasured.
+ADAPTED_DIMENSIONS = 8  # Of a proposal that is learnt in warm-up.
+ELLIPTICAL_DIMENSIONS = 16  # Without a gradient, elliptical slices cost about this many plain ones.
+CARRIED_ROWS = 20_000  # Above, group effects are carried in a search only if modes are likely.
+DENSE_GAUSSIAN = 1500  # Elements of a dense precision that is factorised in each sweep.
+BORDER = 64  # Elements of a Gaussian block's dense border.
+CORE = 10  # A sparse factor's dense core, over the root of its size.
+SPARSE_AS_DENSE = 200  # [colours] Above, an irregular sparse precision is drawn by colours.
+ROWS_PER_PASS = 30  # [passes] A collapsed regression's order, for each pass over its local scales.
+JOINT_STATES = 64  # Joint values of tied elements that are enumerated even if exchanges would do.
 
 # Limits on compile time and memory.
 FIXED_TERMS = 40  # Finding a precision's fixed matrices traces every term four times.
 SHARED_WARMUP = 50_000  # With larger terms, proposals wasted in warm-up outweigh a compilation.
 STATES = 64  # A Markov chain's tables hold the square of this for each step.
-JOINT_STATES = (
-    64  # Joint values of tied elements that are enumerated even where exchanges would do.
-)
 JOINT_TABLE = 2**20  # Joint values times rows, where exchanges might not reach every state.
 TABLE = 20_000_000  # Elements of a table that is made in every sweep: 160 MB.
 DESIGN = 100_000_000  # Elements of a dense design that is made once: 800 MB.
