@@ -54,6 +54,9 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
         return
     jumps = Jumps(*found, planner.forces(RULE, *problem.open))
     jumps.warns = all(block.rule != tempering.RULE.id for block in problem.blocks)
+    if jumps.is_strained():
+        yield Declined(problem.open, "what it integrates out is too nearly singular")
+        return
     if not jumps.blocks:
         why = "the search found one mode that holds mass" if jumps.known else "the data are traced"
         yield Declined(problem.open, why)
@@ -170,6 +173,17 @@ class Jumps(Update):
             reason = f"a search found mass in {modes.num_heavy} of them"
         block = Block(names(self.sites), "jumps between modes", reason)
         self.blocks = [block] if jumps or forced else []
+
+    def is_strained(self) -> bool:
+        """Whether rounding bounds the best of several modes. They are then its artefacts."""
+        if not (self.found and self.found.has_rivals):
+            return False
+
+        def strained(vector: Array) -> Array:
+            env = self._placed(vector, self.centres)[0]
+            return jnp.any(jnp.array([c.is_strained(env) for c in self.integrated.conditionals]))
+
+        return bool(fold(graph.trace(strained, graph.constant(self.found.modes.location[0]))))
 
     def _search(self) -> Search:
         return find_modes(self.easier, self.coordinates, self.density(self.centres))
