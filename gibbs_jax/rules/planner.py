@@ -123,7 +123,7 @@ class Planner:
 
     def _offers(self, rule: Rule, problem: Problem) -> list[Offer]:
         allowed = [site for site in problem.open if self.allows(rule, site.name)]
-        if barred := [site for site in problem.open if site not in set(allowed)]:
+        if barred := [site for site in problem.open if not self.allows(rule, site.name)]:
             self._refuse(rule, barred, "ruled out by `force` or `forbid`")
         if not allowed:
             return []
