@@ -19,4 +19,5 @@ def elliptical_slice_update(
         return (x + (x - mean) * (jnp.cos(angle) - 1) + noise * jnp.sin(angle)).astype(x.dtype)
 
     uniforms = draw_uniforms(key, 2, (), x.dtype)
-    return rotated(shrink(uniforms, lambda angle: log_likelihood(rotated(angle)), 2 * jnp.pi))
+    found = shrink(uniforms, lambda angle: log_likelihood(rotated(angle)), 2 * jnp.pi)
+    return rotated(found.offset)

@@ -23,6 +23,8 @@ RARE = 1 / 8
 # The share of elements that the other updates leave where they are rather than wait for.
 STRAGGLERS = 0.1
 WIDTH_PER_MOVE = 24.0
+MIRRORED = 0.85  # The share of an overrelaxed update's moves that are mirrored.
+PROBE = 0.125  # How far from the window's middle a parabola is read, as a share of its width.
 
 
 class Uniforms(NamedTuple):
@@ -30,6 +32,16 @@ class Uniforms(NamedTuple):
 
     start: Array
     at_try: Callable[[Array], Array]
+
+
+class Shrunk(NamedTuple):
+    """The offset that was drawn, or zero if none was, and the window that was left by then."""
+
+    offset: Array
+    height: Array
+    level: Array  # The slice is where the log density is at least this.
+    left: Array
+    right: Array
 
 
 def draw_uniforms(key: Array, count: int, shape: tuple[int, ...], dtype: DTypeLike) -> Uniforms:
@@ -50,7 +62,7 @@ def shrink(
     window: ArrayLike,
     current: Array | None = None,
     stragglers: ArrayLike = 0,
-) -> Array:
+) -> Shrunk:
     """Draw offsets from the slice under `log_density_at(0)`, in windows placed around zero.
 
     It uses the first two of `uniforms.start`. Up to `stragglers` elements may be left at zero.
@@ -65,18 +77,18 @@ def shrink(
         return (tries <= MAX_TRIES) & (jnp.sum(pending) > stragglers)
 
     def attempt(carry: tuple) -> tuple:
-        tries, pending, left, right, offset, current = carry
+        tries, pending, left, right, offset, _, current = carry
         value = finite(log_density_at(offset))
         # Try 0 is the current point. Evaluating it here means compiling the density only once.
         current = jnp.where(tries == 0, value, current)
         pending &= (tries == 0) | ~(current - value <= depth)
-        left = jnp.where(offset < 0, offset, left)
-        right = jnp.where(offset > 0, offset, right)
+        left = jnp.where(pending & (offset < 0), offset, left)
+        right = jnp.where(pending & (offset > 0), offset, right)
         # A point of zero density has no slice. It looks ever farther for the support instead.
         u, reach = uniforms.at_try(tries), jnp.exp2(tries.astype(depth.dtype) - 8)
         candidate = jnp.where(current > -jnp.inf, left + u * (right - left), (u - 0.5) * reach)
         offset = jnp.where(pending, candidate, offset)
-        return tries + 1, pending, left, right, offset, current
+        return tries + 1, pending, left, right, offset, value, current
 
     tries: Any = np.uint32(0)
     if current is None:
@@ -87,9 +99,9 @@ def shrink(
             left + uniforms.at_try(tries) * window,
             finite(current),
         )
-    start = (tries, jnp.ones_like(left, bool), left, left + window, offset, current)
-    _, pending, _, _, offset, _ = lax.while_loop(unfinished, attempt, start)
-    return jnp.where(pending, 0, offset)
+    start = (tries, jnp.ones_like(left, bool), left, left + window, offset, current, current)
+    _, pending, left, right, offset, value, current = lax.while_loop(unfinished, attempt, start)
+    return Shrunk(jnp.where(pending, 0, offset), value, current - depth, left, right)
 
 
 def _window(u: Array, width: ArrayLike) -> tuple[Array, Array]:
@@ -113,7 +125,33 @@ def slice_update(
     x = jnp.asarray(x)
     uniforms = draw_uniforms(key, 3, x.shape, x.dtype)
     window, stragglers = _window(uniforms.start[2], width)
-    return x + shrink(uniforms, lambda offset: log_density(x + offset), window, current, stragglers)
+    found = shrink(uniforms, lambda offset: log_density(x + offset), window, current, stragglers)
+    return x + found.offset
+
+
+def overrelaxed_update(key: Array, log_density: LogDensity, x: Array, width: ArrayLike) -> Array:
+    """Update a real scalar, mostly by mirroring it in its density's peak.
+
+    The window is halved until its middle is in the slice, and the peak is that of a parabola about
+    this middle. Every point of the slice in that window would find the same one, so the move is its
+    own reverse. The other moves are plain, and change the point's height.
+    """
+    plain = draw_uniforms(key, 3, (), x.dtype)
+    mirrored = plain.start[2] < MIRRORED
+    uniforms = Uniforms(plain.start, lambda tries: jnp.where(mirrored, 0.5, plain.at_try(tries)))
+    middle, height, level, left, right = shrink(uniforms, lambda u: log_density(x + u), width)
+    step = PROBE * (right - left)
+
+    def read(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        _, below, above = carry
+        image = 2 * middle + step * (above - below) / (2 * height - below - above)
+        image = jnp.where((left < image) & (image < right), image, 0)
+        trial = jnp.stack([middle - step, middle + step, image])[turn]
+        return trial, above, log_density(x + trial).astype(height.dtype)
+
+    turns = jnp.where(mirrored & (middle != 0), 3, 0)
+    trial, _, found = lax.fori_loop(0, turns, read, (middle, height, height))
+    return x + jnp.where((found >= level) & (found < jnp.inf), trial, 0)
 
 
 def discrete_slice_update(key: Array, log_density: LogDensity, x: Array, width: ArrayLike) -> Array:
@@ -126,8 +164,8 @@ def discrete_slice_update(key: Array, log_density: LogDensity, x: Array, width: 
     def moved(offset: Array) -> Array:
         return x + jnp.floor(uniforms.start[3] + offset).astype(int).astype(x.dtype)
 
-    offset = shrink(uniforms, lambda offset: log_density(moved(offset)), window, None, stragglers)
-    return moved(offset)
+    found = shrink(uniforms, lambda offset: log_density(moved(offset)), window, None, stragglers)
+    return moved(found.offset)
 
 
 def tune_width(width: ArrayLike, old_x: Array, new_x: Array, iteration: ArrayLike) -> Array:

@@ -14,7 +14,7 @@ from scipy.special import betaln, log_expit, log_ndtr, softmax
 import gibbs_jax as gj
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.problem.density import trial_point
-from gibbs_jax.rules import costs, overrelaxed
+from gibbs_jax.rules import costs
 from gibbs_jax.rules.likelihoods import as_square
 from gibbs_jax.steps import collapsed, indicators
 
@@ -416,20 +416,3 @@ def test_coefficients_that_fit_every_row_exactly_still_mix():
     assert fit.sampler.plan.methods("beta") == ["collapsed regression, 4 by 4"]
     sd = np.sqrt(1 - np.diag(inverse @ data["X"]))
     assert_moments(fit.draws["beta"], inverse @ data["y"], sd)
-
-
-def test_overrelaxed_slices_keep_a_skewed_law_and_overshoot():
-    rng, shapes = np.random.default_rng(0), np.array([0.5, 3000.0])
-    before = np.log(rng.gamma(shapes, size=(40_000, 2)))
-    low = before - 4 * rng.random(before.shape)
-
-    def move(uniforms, x, low):
-        def density(x):
-            return jnp.sum(shapes * x - jnp.exp(x))
-
-        return overrelaxed.slice_in_cell(uniforms, density, x, low, low + 4)
-
-    uniforms = rng.random((len(before), overrelaxed.UNIFORMS, 2))
-    after = jax.jit(jax.vmap(move))(uniforms, before, low)
-    assert_moments(np.exp(after)[None], shapes, np.sqrt(shapes))
-    assert np.corrcoef(before[:, 1], after[:, 1])[0, 1] < -0.4

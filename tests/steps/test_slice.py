@@ -9,6 +9,7 @@ from scipy import stats
 
 from gibbs_jax import random
 from gibbs_jax.steps import discrete_slice_update, elliptical_slice_update, slice_update, tune_width
+from gibbs_jax.steps.slice import overrelaxed_update
 
 KEY = jax.random.key(0)
 
@@ -117,3 +118,17 @@ def test_elliptical_update_matches_a_gaussian_posterior():
     centre = covariance @ (prior_precision @ mean + [12, 0])
     assert_moments(draws, centre, np.diag(covariance) ** 0.5)
     assert_mean((draws - centre).prod(-1), covariance[0, 1])
+
+
+@pytest.mark.parametrize("shape", [0.5, 3000.0])
+def test_overrelaxed_slices_keep_a_skewed_law_and_overshoot(shape):
+    before = np.log(np.random.default_rng(0).gamma(shape, size=40_000))
+
+    def move(key, x):
+        return overrelaxed_update(key, lambda x: shape * x - jnp.exp(x), x, 4.0)
+
+    after = jax.jit(jax.vmap(move))(random.split(KEY, len(before)), before)
+    assert_moments(np.exp(after)[None], shape, np.sqrt(shape))
+    assert stats.kstest(after, stats.loggamma(shape).cdf).pvalue > 1e-4
+    assert np.mean(after != before) > 0.4
+    assert shape < 1 or np.corrcoef(before, after)[0, 1] < -0.4
