@@ -15,6 +15,7 @@ import gibbs_jax
 ALSO = {
     "gibbs_jax.cli": ["main"],
     "gibbs_jax.derive.sampler": ["DerivedSampler"],
+    "gibbs_jax.diagnostics.tables": ["Printed"],
     "gibbs_jax.interop.arviz": ["to_arviz"],
     "gibbs_jax.problem.plan": ["Plan"],
     "gibbs_jax.storage.record": ["Record", "Retuning", "Target"],

@@ -18,21 +18,17 @@ from jax.typing import DTypeLike
 from gibbs_jax.batch import Batch, sample_batch
 from gibbs_jax.checks.density import Data, JointDensity, Model, Values
 from gibbs_jax.checks.ranks import Band, Extra, Quantities, Ranks, simultaneous_band
-from gibbs_jax.checks.report import (
-    Discrepancy,
-    Evidence,
-    Report,
-    Verdict,
-    quoted,
-)
-from gibbs_jax.checks.simulation import check_size, generator, joint_draws, new_keys
-from gibbs_jax.diagnostics.elements import Sites
+from gibbs_jax.checks.report import Discrepancy, Evidence, Report, Verdict, quoted
+from gibbs_jax.checks.simulation import check_size, joint_draws, new_keys
+from gibbs_jax.diagnostics.elements import Sites, site_names
+from gibbs_jax.diagnostics.panels import wrapped
 from gibbs_jax.driver.programs import precision
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Step
 from gibbs_jax.engine.tracing import check_counts
 from gibbs_jax.errors import ConvergenceWarning
 from gibbs_jax.labels import labels_of
+from gibbs_jax.predictive.variates import generator
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,7 +38,6 @@ FALSE_ALARM_RATE = 1e-3
 # What is left of the autocorrelation may move the curve of the ranks by this many errors.
 MAX_SHIFT = 0.25
 WARMUP_PER_THINNING = 10
-COLUMNS = 3
 MAX_PANELS = 11
 MAX_OVERLAID = 500
 MAX_TITLE = 40
@@ -282,8 +277,6 @@ def plot_ranks(ranks: dict[str, np.ndarray], band: Band, names: Sites, title: st
     """All quantities in one panel, then the least uniform of them in a panel each."""
     from matplotlib.collections import LineCollection
 
-    from gibbs_jax.diagnostics.figure import NotebookFigure
-
     chosen = _chosen(list(ranks), names)
     counts = band.counts(np.stack([ranks[name] for name in chosen], axis=1))
     distance = np.abs(band.z_scores(counts)).max(axis=1)
@@ -302,13 +295,8 @@ def plot_ranks(ranks: dict[str, np.ndarray], band: Band, names: Sites, title: st
     if len(chosen) > MAX_PANELS:
         title += f"\nThe {MAX_PANELS} least uniform of {len(chosen):,} quantities have a panel each"
 
-    columns = min(COLUMNS, len(panels))
-    rows = -(-len(panels) // columns)
-    figure = NotebookFigure((1.6 + 2.8 * columns, 1.3 + 1.8 * rows), layout="constrained")
-    first = None
-    for place, (name, members) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, place, sharey=first)
-        first = first or axes
+    figure, grid = wrapped(len(panels), 4.0, 2.3, sharey=True)
+    for axes, (name, members) in zip(grid, panels, strict=True):
         axes.fill_between(x, curve(band.lower), curve(band.upper), color="0.88", linewidth=0)
         lines = [np.column_stack([x, curve(counts[index])]) for index in members]
         opacity = np.where(colours[members] == "C3", 1, max(0.15, len(members) ** -0.3))
@@ -316,8 +304,6 @@ def plot_ranks(ranks: dict[str, np.ndarray], band: Band, names: Sites, title: st
             LineCollection(lines, colors=list(colours[members]), alpha=opacity, linewidths=1)
         )
         axes.autoscale_view()
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.tick_params(labelleft=(place - 1) % columns == 0)
         shown = name if len(name) <= MAX_TITLE else name.replace(" * ", " *\n")
         axes.set_title(shown, fontsize="medium", parse_math=False)
     figure.suptitle(title)
@@ -331,7 +317,7 @@ def _chosen(known: list[str], names: Sites) -> list[str]:
     if names is None:
         return known
     chosen = []
-    for name in [names] if isinstance(names, str) else names:
+    for name in site_names({}, names, None):
         found = [x for x in known if x == name or (x.startswith(f"{name}[") and " * " not in x)]
         if not found:
             raise ValueError(

@@ -17,9 +17,10 @@ import numpy as np
 
 from gibbs_jax.checks.density import Coordinates, Data, JointDensity, Model, Values, quick_jit
 from gibbs_jax.checks.report import Inconclusive, Report, Scores, quoted, self_normalized, weigh
-from gibbs_jax.checks.simulation import generator, new_keys, valid_states
+from gibbs_jax.checks.simulation import new_keys, valid_states
 from gibbs_jax.engine.state import checked_update
 from gibbs_jax.engine.step import Step, prepare
+from gibbs_jax.predictive.variates import generator
 
 TITLE = "Check of a full conditional"
 FALSE_ALARM_RATE = 1e-4

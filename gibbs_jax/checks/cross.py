@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from scipy import special
 
-from gibbs_jax.checks.density import LOG_DENSITY, Data, JointDensity, Model, quick_jit
+from gibbs_jax.checks.density import Data, JointDensity, Model, quick_jit
 from gibbs_jax.checks.nuts import run_nuts
 from gibbs_jax.checks.report import (
+    LOG_DENSITY,
     Elements,
     Evidence,
     Inconclusive,
@@ -179,25 +180,18 @@ def _differences(ours: Draws, theirs: Draws, labels: Labels) -> Iterator[Scores]
     def both(indices: np.ndarray) -> list[np.ndarray]:
         return [elements.series(side, indices) for side in (ours, theirs)]
 
-    def labelled(z: np.ndarray, statistic: str, *indices: np.ndarray) -> Scores:
-        def label(i: int) -> tuple[str, str]:
-            site, text = elements.describe(statistic, *(index[i] for index in indices))
-            return "" if site == LOG_DENSITY else site, text
-
-        return Scores(z, label)
-
     for block in elements.blocks(np.arange(elements.count)):
         raw = both(block)
         unit = _standardized(raw)
-        yield labelled(_z_scores(unit), "mean", block)
-        yield labelled(_z_scores([x**2 for x in unit]), "sd", block)
+        yield elements.scores(_z_scores(unit), "mean", block)
+        yield elements.scores(_z_scores([x**2 for x in unit]), "sd", block)
         for p, cut in zip(QUANTILES, np.quantile(_pooled(raw), QUANTILES, axis=0), strict=True):
             below = [x <= cut + 1e-13 * np.abs(cut) for x in raw]
-            yield labelled(_z_scores(below), f"{100 * p:g}% quantile", block)
+            yield elements.scores(_z_scores(below), f"{100 * p:g}% quantile", block)
     for left, right in (block.T for block in elements.blocks(elements.pairs())):
         sides = zip(_standardized(both(left)), _standardized(both(right)), strict=True)
         z = _z_scores([x * y for x, y in sides])
-        yield labelled(z, "cross-moment", left, right)
+        yield elements.scores(z, "cross-moment", left, right)
 
 
 def _pooled(sides: list[np.ndarray]) -> np.ndarray:

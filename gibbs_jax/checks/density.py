@@ -33,7 +33,6 @@ Values = dict[str, Any]
 Message = dict[str, Any]
 
 WRAPPERS = (MaskedDistribution, Independent, ExpandedDistribution)
-LOG_DENSITY = "log density"  # Its name among the quantities that a check compares.
 
 
 def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,19 +23,13 @@ from gibbs_jax.checks.report import (
     self_normalized,
     weigh,
 )
-from gibbs_jax.checks.simulation import (
-    check_size,
-    generator,
-    in_batches,
-    joint_draws,
-    new_keys,
-    repeat,
-)
+from gibbs_jax.checks.simulation import check_size, in_batches, joint_draws, new_keys, repeat
 from gibbs_jax.derive.sampler import derive
 from gibbs_jax.diagnostics.mixing import normal_scores
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.state import strongly_typed
 from gibbs_jax.engine.step import State, prepare
+from gibbs_jax.predictive.variates import generator
 from gibbs_jax.rules import DEFAULT, Kind, Rule
 
 TITLE = "Joint-distribution test"
@@ -206,24 +200,18 @@ def _changes(latent: Values, terms: Values, averages: Values) -> Iterator[Scores
         difference = statistic[:, 1] - statistic[:, 0]
         return self_normalized(difference.sum(axis=0), (difference**2).sum(axis=0))
 
-    def family(statistic: np.ndarray, name: str, *indices: np.ndarray, tail: str = "") -> Scores:
-        def label(i: int) -> tuple[str, str]:
-            site, text = elements.describe(name, *(index[i] for index in indices))
-            return site, text + tail
-
-        return Scores(change(statistic), label)
-
     elements = Elements(latent)
     data = {name: scored(average[:, None, None]) for name, average in averages.items()}
     for block in elements.blocks(np.arange(elements.count)):
         x = scored(elements.series(latent, block))
-        yield family(x, "mean", block)
-        yield family(x**2, "mean square", block)
+        yield elements.scores(change(x), "mean", block)
+        yield elements.scores(change(x**2), "mean square", block)
         for name, average in data.items():
-            yield family(x * average, "cross-moment", block, tail=f" and the mean of {name}")
+            tail = f" and the mean of {name}"
+            yield elements.scores(change(x * average), "cross-moment", block, tail=tail)
     for left, right in (block.T for block in elements.blocks(elements.pairs())):
         x, y = (scored(elements.series(latent, side)) for side in (left, right))
-        yield family(x * y, "cross-moment", left, right)
+        yield elements.scores(change(x * y), "cross-moment", left, right)
 
     # Raw log densities show small errors best, and their scores errors under heavy tails.
     # Changes by rounding alone are left out: they need not have mean zero.

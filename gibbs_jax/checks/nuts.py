@@ -12,7 +12,8 @@ from numpyro.infer.hmc import hmc
 from gibbs_jax import random
 from gibbs_jax.checks.density import Coordinates, Data, JointDensity, Model, Values, quick_jit
 from gibbs_jax.checks.report import Inconclusive
-from gibbs_jax.checks.simulation import generator, new_keys, valid_states
+from gibbs_jax.checks.simulation import new_keys, valid_states
+from gibbs_jax.predictive.variates import generator
 
 # Each discrete element costs one evaluation of the whole density in every iteration.
 MAX_DISCRETE_ELEMENTS = 1000

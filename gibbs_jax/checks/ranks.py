@@ -17,14 +17,20 @@ import numpy as np
 from jax.typing import DTypeLike
 from scipy import special
 
-from gibbs_jax.checks.density import LOG_DENSITY, JointDensity, Values, quick_jit
-from gibbs_jax.checks.report import BLOCK_VALUES, Elements
+from gibbs_jax.checks.density import JointDensity, Values, quick_jit
+from gibbs_jax.checks.report import (
+    BLOCK_VALUES,
+    LOG_DENSITY,
+    LOG_LIKELIHOOD,
+    Elements,
+    site_at_fault,
+)
 from gibbs_jax.diagnostics.elements import Sites, site_names, unknown_site
+from gibbs_jax.diagnostics.mixing import pooled_ranks
 from gibbs_jax.labels import Labels
 
 Extra = Callable[[Values, Values], Mapping[str, Any]]
 
-LOG_LIKELIHOOD = "log likelihood"
 ROUNDING_ERRORS = 16
 MAX_POINTS = 100
 BISECTIONS = 16
@@ -72,7 +78,7 @@ class Quantities:
         described += [
             (described[i][0], f"{described[i][1]} * {described[j][1]}") for i, j in self.pairs
         ]
-        self.sites = ["" if s in (LOG_LIKELIHOOD, LOG_DENSITY) else s for s, _ in described]
+        self.sites = [site_at_fault(site) for site, _ in described]
         self.names = [name for _, name in described]
 
     def _at(self, latent: Values, simulated: Values) -> tuple[Values, Values]:
@@ -136,16 +142,6 @@ def _pooled(truth: np.ndarray, draws: np.ndarray) -> np.ndarray:
     """Each replicate's true value, followed by the draws of all its chains."""
     flat = draws.reshape(len(draws), draws.shape[1] * draws.shape[2], *truth.shape[1:])
     return np.concatenate([truth[:, None], flat], axis=1)
-
-
-def pooled_ranks(rng: np.random.Generator, series: np.ndarray) -> np.ndarray:
-    """Ranks from 0 along the last axis, with ties broken at random."""
-    places = np.broadcast_to(np.arange(series.shape[-1]), series.shape)
-    shuffle = rng.permuted(places, axis=-1)
-    order = np.argsort(np.take_along_axis(series, shuffle, -1), axis=-1)
-    ranks = np.empty(series.shape, int)
-    np.put_along_axis(ranks, np.take_along_axis(shuffle, order, -1), places, -1)
-    return ranks
 
 
 def autocorrelation_time(ranks: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from html import escape
 from itertools import combinations
 from statistics import NormalDist
 from textwrap import fill
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gibbs_jax.diagnostics.elements import element_name, take
-from gibbs_jax.diagnostics.tables import Table, html_table, text_table
+from gibbs_jax.diagnostics.tables import Parts, Printed, Table
 from gibbs_jax.labels import Labels
 
 Verdict = Literal["passed", "failed", "inconclusive"]
@@ -20,6 +19,7 @@ Verdict = Literal["passed", "failed", "inconclusive"]
 ROWS_SHOWN = 6
 ALL_PAIRS_AMONG = 24
 BLOCK_VALUES = 2**20
+LOG_LIKELIHOOD, LOG_DENSITY = "log likelihood", "log density"  # As quantities that are compared.
 
 
 class Inconclusive(ValueError):
@@ -98,7 +98,7 @@ def self_normalized(total: np.ndarray, squares: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Report:
+class Report(Printed):
     """The outcome of a check. It is true only if the check passed.
 
     The limit is corrected for the number of statistics. A correct sampler fails about one
@@ -128,13 +128,12 @@ class Report:
         rows = [[row.statistic, f"{row.z:+.1f}"] for row in self.evidence.largest[:ROWS_SHOWN]]
         return [[["Largest discrepancies", "z"], *rows]] if rows else []
 
-    def __repr__(self) -> str:
-        head = f"{self.title}: {self.verdict}\n{fill(self.reason, 96)}"
-        return "\n\n".join([head, *map(text_table, self._tables())])
+    def _parts(self) -> Parts:
+        return [f"{self.title}: {self.verdict}\n{fill(self.reason, 96)}", *self._tables()]
 
-    def _repr_html_(self) -> str:
-        head = f"<p><b>{self.title}: {self.verdict}</b><br>{escape(self.reason)}</p>"
-        return "\n".join([head, *map(html_table, self._tables())])
+
+def site_at_fault(quantity: str) -> str:
+    return "" if quantity in (LOG_LIKELIHOOD, LOG_DENSITY) else quantity
 
 
 def quoted(sites: Iterable[str]) -> str:
@@ -158,10 +157,14 @@ class Elements:
         site = self.sites[self.site_of[index]]
         return site, element_name(site, self.shapes[site], self.within[index], self.labels)
 
-    def describe(self, statistic: str, *indices: int) -> tuple[str, str]:
-        """The site, and a phrase such as "cross-moment of a and b[2]"."""
-        sites, names = zip(*map(self.label, indices), strict=True)
-        return sites[0], f"{statistic} of {' and '.join(names)}"
+    def scores(self, z: np.ndarray, statistic: str, *indices: np.ndarray, tail: str = "") -> Scores:
+        """Of some elements or pairs, with labels such as "cross-moment of a and b[2]"."""
+
+        def label(i: int) -> tuple[str, str]:
+            sites, names = zip(*(self.label(index[i]) for index in indices), strict=True)
+            return site_at_fault(sites[0]), f"{statistic} of {' and '.join(names)}{tail}"
+
+        return Scores(z, label)
 
     def series(self, draws: dict[str, np.ndarray], indices: ArrayLike) -> np.ndarray:
         """The given elements' draws, shaped (chain, draw, element)."""

@@ -15,9 +15,8 @@ from gibbs_jax import random
 from gibbs_jax.checks.density import WRAPPERS, JointDensity, Message, Values, quick_jit, unwrapped
 from gibbs_jax.checks.report import Inconclusive
 from gibbs_jax.derive.sampler import derive
-from gibbs_jax.engine.state import is_float, is_key
+from gibbs_jax.engine.state import is_float
 from gibbs_jax.engine.step import Key, State, Step
-from gibbs_jax.engine.tracing import checked_key
 
 MAX_OVERFLOW_SHARE = 1e-3
 MAX_STORED_VALUES = 10**8
@@ -29,12 +28,6 @@ NOT_GENERATIVE = {
     distributions.RightCensoredDistribution: "is censored where the data say",
     distributions.IntervalCensoredDistribution: "is censored where the data say",
 }
-
-
-def generator(key_or_seed: jax.Array | int) -> np.random.Generator:
-    key = checked_key(key_or_seed)
-    words = np.ravel(jax.random.key_data(key) if is_key(key) else key)
-    return np.random.default_rng(words.astype(np.uint64))
 
 
 def new_keys(rng: np.random.Generator, *shape: int) -> jax.Array:

@@ -19,7 +19,7 @@ from gibbs_jax.cli.outputs import check_paths, show
 from gibbs_jax.cli.saved import open_fit, with_model
 from gibbs_jax.diagnostics.elements import element_names, over_blocks
 from gibbs_jax.diagnostics.summary import MAX_ROWS, as_cells
-from gibbs_jax.diagnostics.tables import shortened, text_table
+from gibbs_jax.diagnostics.tables import as_plain_text, shortened
 from gibbs_jax.errors import spelled
 from gibbs_jax.interop.tables import as_text_cell
 from gibbs_jax.labels import Labels
@@ -61,7 +61,7 @@ def predict(options: Namespace) -> int:
     rows = (as_cells(dict(zip(COLUMNS, row, strict=True))).values() for row in table[:count])
     cells = [[name, *row] for name, row in zip(shortened(names[:count], 48), rows, strict=True)]
     draws = np.prod(next(iter(found.values())).shape[:2])
-    text = f"{title}, from {draws:,} draws:\n\n{text_table([['', *COLUMNS], *cells])}"
+    text = as_plain_text([f"{title}, from {draws:,} draws:", [["", *COLUMNS], *cells]])
     if count < len(names):
         text += f"\n\nShowing {count} of {len(names):,} rows. For all, use --all-rows or --csv."
     show(text)

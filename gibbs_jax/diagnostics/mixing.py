@@ -105,6 +105,16 @@ def normal_scores(series: np.ndarray) -> np.ndarray:
     return _scores(*_sorted(series.reshape(len(series), -1))).reshape(series.shape)
 
 
+def pooled_ranks(rng: np.random.Generator, series: np.ndarray) -> np.ndarray:
+    """Ranks from 0 along the last axis, with ties broken at random."""
+    places = np.broadcast_to(np.arange(series.shape[-1]), series.shape)
+    shuffle = rng.permuted(places, axis=-1)
+    order = np.argsort(np.take_along_axis(series, shuffle, -1), axis=-1)
+    ranks = np.empty(series.shape, int)
+    np.put_along_axis(ranks, np.take_along_axis(shuffle, order, -1), places, -1)
+    return ranks
+
+
 def _sorted(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The flat indices that sort each row, and the sorted rows.
 

@@ -1,11 +1,11 @@
 """Figures and single panels. What is drawn stays bounded however many draws there are."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gibbs_jax.diagnostics.elements import standardized
-from gibbs_jax.diagnostics.mixing import autocovariance
+from gibbs_jax.diagnostics.mixing import autocovariance, pooled_ranks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,22 +20,24 @@ RANK_BINS = 20
 
 
 def grid_of(
-    rows: int, columns: int, width: float, height: float, **options: object
+    rows: int, columns: int, width: float, height: float, **options: Any
 ) -> tuple["Figure", np.ndarray]:
     """A figure and its panels, each of about this size in inches."""
     from gibbs_jax.diagnostics.figure import NotebookFigure
 
     figure = NotebookFigure((columns * width, rows * height + 0.3), layout="constrained")
-    grid = figure.subplots(rows, columns, squeeze=False, gridspec_kw=options)
+    grid = figure.subplots(rows, columns, squeeze=False, **options)
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, grid
 
 
-def wrapped(count: int, width: float = 3.8, height: float = 2.6) -> tuple["Figure", np.ndarray]:
+def wrapped(
+    count: int, width: float = 3.8, height: float = 2.6, **options: Any
+) -> tuple["Figure", np.ndarray]:
     """A figure and `count` panels, three to a row."""
     columns = min(count, 3)
-    figure, grid = grid_of(-(-count // columns), columns, width, height)
+    figure, grid = grid_of(-(-count // columns), columns, width, height, **options)
     for axes in grid.flat[count:]:
         axes.remove()
     return figure, grid.flat[:count]
@@ -98,16 +100,13 @@ def autocorrelation(axes: "Axes", chains: np.ndarray) -> None:
     shown = np.arange(0, lags, -(-lags // MAX_POINTS))
     axes.axhline(0, color="0.6", linewidth=0.8)
     axes.plot(shown, correlation[:, shown].T, linewidth=1)
-    axes.set_xlabel("Lag")
+    axes.set(xlabel="Lag", ylabel="Autocorrelation")
 
 
 def ranks(axes: "Axes", chains: np.ndarray) -> None:
     """Each chain's histogram of pooled ranks, which is flat if the chains agree."""
     # Ties are broken at random, or the ranks of a discrete site could never be flat.
-    shuffle = np.random.default_rng(0).permutation(chains.size)
-    order = shuffle[np.argsort(chains.ravel()[shuffle], kind="stable")]
-    bins = np.empty(chains.size, int)
-    bins[order] = np.arange(chains.size) * RANK_BINS // chains.size
+    bins = pooled_ranks(np.random.default_rng(0), chains.ravel()) * RANK_BINS // chains.size
     counts = np.array([np.bincount(row, minlength=RANK_BINS) for row in bins.reshape(chains.shape)])
     unit = 0.9 / counts.max()
     for chain, heights in enumerate(counts):

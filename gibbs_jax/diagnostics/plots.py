@@ -1,6 +1,6 @@
 """Pictures of draws. Each function returns a matplotlib figure and leaves pyplot alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +17,6 @@ from gibbs_jax.diagnostics.elements import (
     undefined,
     unknown_site,
 )
-from gibbs_jax.diagnostics.mixing import quantile
 from gibbs_jax.diagnostics.panels import (
     MAX_CHAINS,
     autocorrelation,
@@ -29,7 +28,7 @@ from gibbs_jax.diagnostics.panels import (
     trace,
     wrapped,
 )
-from gibbs_jax.diagnostics.summary import QUANTILES
+from gibbs_jax.diagnostics.summary import quantiles_of
 from gibbs_jax.diagnostics.tables import shortened
 from gibbs_jax.labels import Labels
 
@@ -81,13 +80,12 @@ def plot(
     named = 0 if sites is None or isinstance(sites, str) else len(sites)
     limit = min(max(MAX_ELEMENTS[kind], named), MAX_NAMED_ELEMENTS[kind])
     series, total, notes = select(draws, sites, limit, labels)
-    layout = {
-        "trace": _traces,
-        "autocorrelation": _autocorrelations,
-        "rank": _ranks,
-        "pair": _pairs,
-    }
-    figure = layout[kind](_titled(series, 22 if kind == "pair" else MAX_LETTERS))
+    if kind == "pair":
+        figure = _pairs(_titled(series, 22))
+    elif kind == "trace":
+        figure = _traces(_titled(series))
+    else:
+        figure = _by_element(ranks if kind == "rank" else autocorrelation, _titled(series))
     parts = [f"{len(series)} of {total:,} elements"] if total > len(series) else []
     chains = len(next(iter(series.values())))
     if chains > MAX_CHAINS and kind != "pair":
@@ -156,19 +154,10 @@ def _traces(series: Series) -> "Figure":
     return figure
 
 
-def _autocorrelations(series: Series) -> "Figure":
+def _by_element(panel: Callable[["Axes", np.ndarray], None], series: Series) -> "Figure":
     figure, grid = wrapped(len(series))
     for axes, (name, values) in zip(grid, series.items(), strict=True):
-        autocorrelation(axes, values[:MAX_CHAINS])
-        axes.set_title(name, parse_math=False)
-    figure.supylabel("Autocorrelation", fontsize="medium")
-    return figure
-
-
-def _ranks(series: Series) -> "Figure":
-    figure, grid = wrapped(len(series))
-    for axes, (name, values) in zip(grid, series.items(), strict=True):
-        ranks(axes, values[:MAX_CHAINS])
+        panel(axes, values[:MAX_CHAINS])
         axes.set_title(name, parse_math=False)
     return figure
 
@@ -218,7 +207,7 @@ def _intervals(
 ) -> None:
     shape, count = values.shape[2:], len(indices)
     is_whole = np.array_equal(indices, np.arange(values[0, 0].size))
-    quantiles = over_blocks(_quantiles, values if is_whole else take(values, indices))
+    quantiles = over_blocks(quantiles_of, values if is_whole else take(values, indices))
     if is_whole and count > MAX_ROWS and len(shape) == 1 and labels.dims.get(site) == (TIME,):
         return _along_time(axes, site, values, quantiles, labels)
     named = np.arange(count)
@@ -256,11 +245,6 @@ def _along_time(
     axes.set_xlim(0, len(times) - 1)
     title = f"{site} over time" + ", with its mean as the line" * is_state
     axes.set_title(title, fontsize="small", loc="left", parse_math=False)
-
-
-def _quantiles(series: np.ndarray) -> np.ndarray:
-    ordered = np.sort(series.reshape(len(series), -1))
-    return np.array([quantile(ordered, p) for p in QUANTILES.values()])
 
 
 def _evenly(count: int, most: int) -> np.ndarray:

@@ -84,17 +84,13 @@ class Reference(NamedTuple):
         return Moves(*map(np.concatenate, zip(*map(self._match, blocks), strict=True)))
 
     def _match(self, features: np.ndarray) -> Moves:
-        from scipy.optimize import linear_sum_assignment
-
         origin = 0 if self.symmetry.flips else self.mean.mean(axis=0)
-        x, places = (features - origin).mT, np.arange(len(self.mean))
+        x = (features - origin).mT
         cross = (self.mean - origin) / self.variance @ x  # (draw, place, source)
-        order = np.tile(places, (len(x), 1))
+        order = np.tile(np.arange(len(self.mean)), (len(x), 1))
         if self.symmetry.permutes:
             cost = 1 / self.variance @ x**2 - 2 * (np.abs(cross) if self.symmetry.flips else cross)
-            order = cost.argmin(axis=2)
-            for row in np.flatnonzero((np.sort(order) != places).any(axis=1)):
-                order[row] = linear_sum_assignment(cost[row])[1]
+            order = assignments(cost)
         is_opposed = np.take_along_axis(cross, order[..., None], 2)[..., 0] < 0
         return Moves(order, np.where(is_opposed & self.symmetry.flips, -1, 1))
 
@@ -181,6 +177,23 @@ def switching(draws: Arrays, suspects: Iterable[str]) -> Relabelling | None:
     return max(found, key=lambda x: x.gain - CLEAR * x.reference.symmetry.flips, default=None)
 
 
+def assignments(cost: np.ndarray) -> np.ndarray:
+    """From costs shaped (draw, place, source), each place's source in the cheapest matching."""
+    from scipy.optimize import linear_sum_assignment
+
+    order = cost.argmin(axis=2)
+    for row in np.flatnonzero((np.sort(order) != np.arange(order.shape[1])).any(axis=1)):
+        order[row] = linear_sum_assignment(cost[row])[1]
+    return order
+
+
+def permuted(values: np.ndarray, axes: tuple[int, ...], order: np.ndarray) -> np.ndarray:
+    """Each draw of a site with its components in that draw's order, along some of its axes."""
+    for axis in axes:
+        values = np.take_along_axis(values, _along(order, axis, values.ndim), axis)
+    return values
+
+
 def _extreme(function: np.ufunc, values: np.ndarray) -> float:
     return float(function.reduce(values, axis=None))
 
@@ -260,9 +273,9 @@ def _along(table: np.ndarray, axis: int, ndim: int) -> np.ndarray:
 
 
 def _moved(axes: tuple[int, ...], signed: bool, values: np.ndarray, moves: Moves) -> np.ndarray:
-    for axis in axes:
-        values = np.take_along_axis(values, _along(moves.order, axis, values.ndim), axis)
-        values = values * _along(moves.signs, axis, values.ndim) if signed else values
+    values = permuted(values, axes, moves.order)
+    for axis in axes if signed else ():
+        values = values * _along(moves.signs, axis, values.ndim)
     return values
 
 

@@ -87,22 +87,15 @@ def _distributions(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) ->
     grid = np.linspace(low - (high - low) / 50, high + (high - low) / 50, GRID_POINTS)
     ordered = np.sort(np.vstack([observed, curves]))
     seen, *shares = (np.searchsorted(row, grid, side="right") / len(row) for row in ordered)
-    for number, share in enumerate(shares):
-        label = None if number else "simulated data sets"
-        axes.plot(grid, share, color="C0", alpha=0.25, linewidth=0.8, label=label)
-    axes.plot(grid, seen, color="0.1", linewidth=1.8, label="observed")
+    _curves(axes, grid, seen, shares)
     axes.set(xlabel="Value", ylabel="Share at or below", ylim=(0, 1))
 
 
 def _densities(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
     curves = simulated[:MAX_CURVES]
     span = _span(observed, curves)
-    for number, values in enumerate(curves):
-        (grid,), density = smoothed([values], [span], GRID_POINTS)
-        label = None if number else "simulated data sets"
-        axes.plot(grid, density, color="C0", alpha=0.25, linewidth=0.8, label=label)
-    (grid,), density = smoothed([observed], [span], GRID_POINTS)
-    axes.plot(grid, density, color="0.1", linewidth=1.8, label="observed")
+    (grid,), seen = smoothed([observed], [span], GRID_POINTS)
+    _curves(axes, grid, seen, [smoothed([values], [span], GRID_POINTS)[1] for values in curves])
     axes.set(xlabel="Value", ylabel="Density", ylim=(0, 1.05 * axes.dataLim.ymax))
 
 
@@ -146,6 +139,12 @@ def _calibration(
 def _one_by_one(axes: "Axes", observed: np.ndarray, simulated: np.ndarray) -> None:
     _intervals(axes, np.arange(len(observed)), observed, simulated)
     axes.set(xlabel="Observation", ylabel="Value", xticks=range(len(observed)))
+
+
+def _curves(axes: "Axes", x: np.ndarray, observed: np.ndarray, simulated: list[np.ndarray]) -> None:
+    lines = axes.plot(x, np.transpose(simulated), color="C0", alpha=0.25, linewidth=0.8)
+    lines[0].set_label("simulated data sets")
+    axes.plot(x, observed, color="0.1", linewidth=1.8, label="observed")
 
 
 def _intervals(axes: "Axes", x: np.ndarray, observed: np.ndarray, simulated: np.ndarray) -> None:

@@ -12,33 +12,24 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gibbs_jax.diagnostics.elements import (
-    BLOCK_VALUES,
-    element_name,
-    element_names,
-    site_names,
-    unknown_site,
-)
+from gibbs_jax.diagnostics.elements import BLOCK_VALUES, site_names, unknown_site
 from gibbs_jax.diagnostics.mixing import nested_of_moments
-from gibbs_jax.diagnostics.summary import MAX_ROWS, as_cells, left_out, shown_elements
-from gibbs_jax.diagnostics.tables import Table, as_html, text_table
-from gibbs_jax.errors import Message
+from gibbs_jax.diagnostics.summary import (
+    MAX_ROWS,
+    Statistics,
+    as_frame,
+    as_tables,
+)
+from gibbs_jax.diagnostics.tables import Parts, Printed, as_plain_text
 from gibbs_jax.labels import Labels
+
+if TYPE_CHECKING:
+    import pandas
 
 # Over all chains. More would make a standard error less noisy, but more biased in a slow chain.
 ENOUGH_BATCHES = 32
 _WIDE = 32  # values in a row, from which NumPy adds rows quickly
-if TYPE_CHECKING:
-    import pandas
-
-_HEADINGS = {
-    "mean": "Mean",
-    "sd": "SD",
-    "mcse": "MCSE",
-    "ess": "ESS",
-    "rhat": "R-hat",
-    "nested_rhat": "Nested R-hat",
-}
+_HEADINGS = {"mean": "Mean", "sd": "SD", "mcse": "MCSE", "ess": "ESS", "rhat": "R-hat"}
 
 
 class Sums(NamedTuple):
@@ -160,7 +151,7 @@ def _in_order(total: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Running(Mapping[str, dict[str, np.ndarray]]):
+class Running(Mapping[str, dict[str, np.ndarray]], Printed):
     """Running summaries by site. `running["z"]["mean"]` is a statistic in the shape of its site.
 
     The statistics are `mean`, `variance`, `sd`, `mcse` and `ess` (both of the mean, by batch
@@ -206,26 +197,11 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
 
     def to_frame(self) -> "pandas.DataFrame":
         """Every element as a row of a pandas data frame."""
-        import pandas
-
-        def frame(site: str) -> pandas.DataFrame:
-            names = element_names(site, self.sums[site].first.shape[1:], self.labels)
-            columns = {name: np.ravel(values) for name, values in self[site].items()}
-            return pandas.DataFrame(columns, pandas.Index(names, name="variable"))
-
-        return pandas.concat(map(frame, site_names(self.sums, None, self.labels)))
+        return as_frame(self._shown(), self.labels)
 
     def to_text(self, max_rows: int | None = MAX_ROWS) -> str:
         """The printed form. Beyond `max_rows`, large sites show their first and worst elements."""
-        table, notes = self._table(max_rows)
-        return Message.lines([self._title(), text_table(table), *notes], "\n\n")
-
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def _repr_html_(self) -> str:
-        table, notes = self._table(MAX_ROWS)
-        return as_html([self._title(), table, *notes])
+        return as_plain_text(self._parts(max_rows))
 
     def flat(self, site: str) -> dict[str, np.ndarray]:
         """A site's statistics along one axis, with those that only the verdict needs."""
@@ -285,19 +261,11 @@ class Running(Mapping[str, dict[str, np.ndarray]]):
             found |= {"nested_rhat": figures.rhat, "_ratio": figures.ratio}
         return found
 
-    def _title(self) -> str:
-        return f"Running summaries of {self.num_chains:,} chains of {self.num_samples:,} draws"
+    def _shown(self) -> Statistics:
+        return {site: self[site] for site in site_names(self.sums, None, self.labels)}
 
-    def _table(self, max_rows: int | None) -> tuple[Table, list[str]]:
-        sites = {site: self.flat(site) for site in site_names(self.sums, None, self.labels)}
-        columns = list(_HEADINGS)[: None if self.superchains else -1]
-        rhats = [found[columns[-1]] for found in sites.values()]
-        table = [["", *(_HEADINGS[column] for column in columns)]]
-        for (site, found), shown in zip(
-            sites.items(), shown_elements(rhats, max_rows), strict=True
-        ):
-            for index in shown:
-                name = element_name(site, self.sums[site].first.shape[1:], index, self.labels)
-                cells = as_cells({column: float(found[column][index]) for column in columns})
-                table.append([name, *cells.values()])
-        return table, left_out(len(table) - 1, sum(map(len, rhats)))
+    def _parts(self, max_rows: int | None = MAX_ROWS) -> Parts:
+        title = f"Running summaries of {self.num_chains:,} chains of {self.num_samples:,} draws"
+        headings = _HEADINGS | ({"nested_rhat": "Nested R-hat"} if self.superchains else {})
+        tables, note = as_tables(self._shown(), self.labels, max_rows, headings)
+        return [title, *tables, *note]

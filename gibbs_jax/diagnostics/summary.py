@@ -13,6 +13,7 @@ from gibbs_jax.diagnostics.elements import (
     Sites,
     checked,
     chosen,
+    element_name,
     element_names,
     over_blocks,
     standardized,
@@ -20,7 +21,13 @@ from gibbs_jax.diagnostics.elements import (
 )
 from gibbs_jax.diagnostics.mixing import Mixing, quantile, spectral_se
 from gibbs_jax.diagnostics.relabelling import relabelling
-from gibbs_jax.diagnostics.tables import Table, as_html, shortened, text_table
+from gibbs_jax.diagnostics.tables import (
+    Parts,
+    Printed,
+    Table,
+    as_plain_text,
+    shortened,
+)
 from gibbs_jax.errors import Message
 from gibbs_jax.labels import Labels, listed
 
@@ -38,9 +45,11 @@ SAMPLE_ROWS = 5  # of a site that does not fit
 MAX_PLAIN = 1e9  # Below it, a whole number is no longer than one with an exponent.
 MAX_LETTERS = 48  # of a name, unless every row is asked for
 
+Statistics = Mapping[str, Mapping[str, np.ndarray]]  # By site and name, in the shape of the site.
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Summary:
+class Summary(Printed):
     """What coda's `summary` reports, with effective sample sizes and R-hat.
 
     `summary["mu"]["mean"]` is a statistic in the shape of its site. An element's name, such as
@@ -67,95 +76,87 @@ class Summary:
     def __getitem__(self, site: str) -> dict[str, np.ndarray]:
         if site in self.statistics:
             return self.statistics[site]
-        names, columns = self._flat()
+        names, columns = _flattened(self.statistics, self.labels)
         if site not in names:
             raise KeyError(str(unknown_site(site, self.statistics)))
         return {column: values[names.index(site)] for column, values in columns.items()}
 
     def to_frame(self) -> "pandas.DataFrame":
         """Every element as a row of a pandas data frame."""
-        import pandas
-
-        names, columns = self._flat()
-        return pandas.DataFrame(columns, index=pandas.Index(names, name="variable"))
+        return as_frame(self.statistics, self.labels)
 
     def to_text(self, max_rows: int | None = MAX_ROWS) -> str:
         """The printed form. Beyond `max_rows`, large sites show their first and worst elements.
 
         Long names are then cut in the middle, but never so that two become the same.
         """
-        parts = (x if isinstance(x, str) else text_table(x) for x in self._parts(max_rows))
-        return Message.lines(list(parts), "\n\n")
-
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def _repr_html_(self) -> str:
-        return as_html(self._parts(MAX_ROWS))
-
-    def _parts(self, max_rows: int | None) -> list[str | Table]:
-        (first, second), note = self.tables(max_rows)
-        parts: list[str | Table] = ["\n".join(self._header())]
-        parts += ["1. Mean, spread, standard error of the mean, and mixing:", first]
-        parts += ["2. Quantiles:", second, *note]
-        if priors := self._priors(max_rows):
-            parts += ["Priors:", "\n".join(priors)]
-        return [*parts, "\n".join(self.labels.notes)] if self.labels.notes else parts
-
-    def _priors(self, max_rows: int | None) -> list[str]:
-        lines = [f"{name} ~ {prior}" for name, prior in self.labels.priors.items()]
-        if max_rows is not None and len(lines) > max_rows:
-            lines[max_rows:] = [f"And {len(lines) - max_rows:,} more, in `labels.priors`."]
-        return lines
-
-    def _header(self) -> list[str]:
-        end = self.start + (self.num_samples - 1) * self.thinning
-        return [
-            f"Iterations = {self.start}:{end}",
-            f"Thinning interval = {self.thinning}",
-            f"Number of chains = {self.num_chains}",
-            f"Sample size per chain = {self.num_samples}",
-        ]
-
-    def _flat(self) -> tuple[list[str], dict[str, np.ndarray]]:
-        sites = self.statistics
-        shapes = {site: table["mean"].shape for site, table in sites.items()}
-        names = [name for site in sites for name in element_names(site, shapes[site], self.labels)]
-        return names, {
-            column: np.concatenate([np.ravel(site[column]) for site in sites.values()])
-            for column in COLUMNS
-        }
-
-    def _shown(self, max_rows: int | None) -> list[int]:
-        """The positions, among all elements, of the rows to print."""
-        rows, rhats, start = [], [], 0
-        for name, site in self.statistics.items():
-            is_fixed = np.equal(site["sd"], 0)  # Many such are the observed part of a node.
-            is_dull = np.isnan(site["mean"]) | is_fixed & (is_fixed.sum() > MAX_FIXED)
-            own = np.flatnonzero(~is_dull | (name not in self.labels.partial))
-            rows.append(start + own)
-            rhats.append(np.ravel(site["rhat"])[own])
-            start += np.size(site["mean"])
-        shown = shown_elements(rhats, max_rows)
-        return [int(own[k]) for own, chosen in zip(rows, shown, strict=True) for k in chosen]
+        return as_plain_text(self._parts(max_rows))
 
     def tables(self, max_rows: int | None = MAX_ROWS) -> tuple[list[Table], list[str]]:
         """The cells of the two printed tables, and a line on the rows left out, if any are."""
-        names, columns = self._flat()
-        rows = self._shown(max_rows)
-        first: Table = [["", *MOMENTS.values(), *MIXING.values()]]
-        second: Table = [["", *QUANTILES]]
-        heads = shortened(
-            [names[row] for row in rows], sys.maxsize if max_rows is None else MAX_LETTERS
+        headings = MOMENTS | MIXING, {name: name for name in QUANTILES}
+        return as_tables(self.statistics, self.labels, max_rows, *headings)
+
+    def _parts(self, max_rows: int | None = MAX_ROWS) -> Parts:
+        (first, second), note = self.tables(max_rows)
+        header = (
+            f"Iterations = {self.start}:{self.start + (self.num_samples - 1) * self.thinning}\n"
+            f"Thinning interval = {self.thinning}\n"
+            f"Number of chains = {self.num_chains}\n"
+            f"Sample size per chain = {self.num_samples}"
         )
-        for row, head in zip(rows, heads, strict=True):
-            text = as_cells({column: float(values[row]) for column, values in columns.items()})
-            first.append([head, *(text[column] for column in (*MOMENTS, *MIXING))])
-            second.append([head, *(text[column] for column in QUANTILES)])
-        return [first, second], left_out(len(rows), len(self._shown(None)))
+        parts: Parts = [header, "1. Mean, spread, standard error of the mean, and mixing:", first]
+        parts += ["2. Quantiles:", second, *note]
+        if priors := [f"{name} ~ {prior}" for name, prior in self.labels.priors.items()]:
+            if max_rows is not None and len(priors) > max_rows:
+                priors[max_rows:] = [f"And {len(priors) - max_rows:,} more, in `labels.priors`."]
+            parts += ["Priors:", "\n".join(priors)]
+        return [*parts, "\n".join(self.labels.notes)] if self.labels.notes else parts
 
 
-def shown_elements(rhats: Sequence[np.ndarray], max_rows: int | None) -> list[list[int]]:
+def _flattened(statistics: Statistics, labels: Labels) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The names of all elements, and each statistic along them."""
+    sites = statistics.items()
+    names = [x for site, own in sites for x in element_names(site, own["mean"].shape, labels)]
+    columns = next(iter(statistics.values()))
+    return names, {x: np.concatenate([np.ravel(own[x]) for _, own in sites]) for x in columns}
+
+
+def as_frame(statistics: Statistics, labels: Labels) -> "pandas.DataFrame":
+    import pandas
+
+    names, columns = _flattened(statistics, labels)
+    return pandas.DataFrame(columns, index=pandas.Index(names, name="variable"))
+
+
+def as_tables(
+    statistics: Statistics, labels: Labels, max_rows: int | None, *headings: Mapping[str, str]
+) -> tuple[list[Table], list[str]]:
+    """A table for each set of headings, and a line on the rows left out, if any are."""
+    places, rhats = {}, []
+    for site, own in statistics.items():
+        is_fixed = np.equal(own["sd"], 0)  # Many such are the observed part of a node.
+        is_dull = np.isnan(own["mean"]) | is_fixed & (is_fixed.sum() > MAX_FIXED)
+        places[site] = np.flatnonzero(~is_dull | (site not in labels.partial))
+        rhats.append(np.ravel(own.get("nested_rhat", own["rhat"]))[places[site]])
+    names, rows = [], []
+    for (site, own), shown in zip(statistics.items(), _shown(rhats, max_rows), strict=True):
+        for place in places[site][shown]:
+            names.append(element_name(site, own["mean"].shape, place, labels))
+            rows.append(as_cells({column: float(x.flat[place]) for column, x in own.items()}))
+    heads = shortened(names, sys.maxsize if max_rows is None else MAX_LETTERS)
+    tables = [[["", *columns.values()]] for columns in headings]
+    for table, columns in zip(tables, headings, strict=True):
+        table += ([head, *(row[x] for x in columns)] for head, row in zip(heads, rows, strict=True))
+    total = sum(map(len, rhats))
+    template = (
+        "Showing {:,} of {:,} elements: of a large site, the first and the one with the largest "
+        "R-hat. For all, use {to_text(max_rows=None)}."
+    )
+    return tables, [Message(template, len(rows), total)] if len(rows) < total else []
+
+
+def _shown(rhats: Sequence[np.ndarray], max_rows: int | None) -> list[list[int]]:
     """For each site, the elements to print: all if there is room, or else its first and its worst.
 
     Sites stay whole from the smallest up. Thousands of group effects must not crowd out the
@@ -181,16 +182,6 @@ def shown_elements(rhats: Sequence[np.ndarray], max_rows: int | None) -> list[li
         worst = max(rest, key=lambda site: scores[site].max(initial=0))
         shown[rest.start :] = [shown[site] if site == worst else [] for site in rest]
     return shown
-
-
-def left_out(shown: int, total: int) -> list[str]:
-    note = Message(
-        "Showing {:,} of {:,} elements: of a large site, the first and the one with the largest "
-        "R-hat. For all, use {to_text(max_rows=None)}.",
-        shown,
-        total,
-    )
-    return [note] if shown < total else []
 
 
 def rhat_text(rhat: float) -> str:
@@ -258,14 +249,13 @@ def _statistics(series: np.ndarray) -> np.ndarray:
     unit, scale = standardized(series)
     sd = scale * unit.std(axis=(1, 2)) * np.sqrt(np.divide(size, size - 1))
     mixing = Mixing(series)
-    ordered = mixing.ordered
-    return np.array(
-        [
-            *(series.mean(axis=(1, 2)), sd, sd / np.sqrt(size), spectral_se(unit, scale)),
-            *(mixing.ess_bulk(), mixing.ess_tail(), mixing.rhat()),
-            *(
-                np.where(np.isnan(ordered[:, -1]), np.nan, quantile(ordered, p))
-                for p in QUANTILES.values()
-            ),
-        ]
-    )
+    moments = series.mean(axis=(1, 2)), sd, sd / np.sqrt(size), spectral_se(unit, scale)
+    figures = mixing.ess_bulk(), mixing.ess_tail(), mixing.rhat()
+    return np.array([*moments, *figures, *quantiles_of(series, mixing.ordered)])
+
+
+def quantiles_of(series: np.ndarray, ordered: np.ndarray | None = None) -> np.ndarray:
+    """A row for each of QUANTILES. `ordered` has each element's draws, if they are sorted."""
+    ordered = np.sort(series.reshape(len(series), -1)) if ordered is None else ordered
+    found = [quantile(ordered, p) for p in QUANTILES.values()]
+    return np.where(np.isnan(ordered[:, -1]), np.nan, found)

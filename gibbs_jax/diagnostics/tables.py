@@ -3,7 +3,27 @@
 from collections.abc import Iterable
 from html import escape
 
+from gibbs_jax.errors import Message
+
 Table = list[list[str]]
+Parts = list[str | Table]
+
+
+class Printed:
+    """A result that shows itself as paragraphs and tables, in a terminal or a notebook."""
+
+    def to_text(self) -> str:
+        """The printed form."""
+        return as_plain_text(self._parts())
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+    def _repr_html_(self) -> str:
+        return as_html(self._parts())
+
+    def _parts(self) -> Parts:
+        raise NotImplementedError
 
 
 def shortened(names: list[str], letters: int) -> list[str]:
@@ -18,7 +38,11 @@ def shortened(names: list[str], letters: int) -> list[str]:
         letters += letters // 2
 
 
-def text_table(table: Table) -> str:
+def as_plain_text(parts: Parts) -> str:
+    return Message.lines([x if isinstance(x, str) else _text_table(x) for x in parts], "\n\n")
+
+
+def _text_table(table: Table) -> str:
     first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in table
@@ -30,13 +54,13 @@ def as_html(parts: Iterable[str | Table]) -> str:
     body = (
         f"<p>{'<br>'.join(map(escape, part.splitlines()))}</p>"
         if isinstance(part, str)
-        else html_table(part)
+        else _html_table(part)
         for part in parts
     )
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(body)}</div>'
 
 
-def html_table(table: Table) -> str:
+def _html_table(table: Table) -> str:
     def cells(tag: str, texts: list[str]) -> str:
         return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
 

@@ -11,10 +11,9 @@ import jax
 import numpy as np
 
 from gibbs_jax.diagnostics import ess_mean
+from gibbs_jax.diagnostics.tables import Parts, Printed
 from gibbs_jax.engine import Sampler
-from gibbs_jax.engine.state import without_keys
 from gibbs_jax.engine.step import Key
-from gibbs_jax.engine.tracing import checked_key
 from gibbs_jax.errors import ConvergenceWarning, Message
 from gibbs_jax.evidence.bridge import Gaussian, Mass, bridge, find_regions
 from gibbs_jax.evidence.reduced import PURPOSE, Reduced
@@ -22,6 +21,7 @@ from gibbs_jax.evidence.symmetry import Points, Symmetry, some_of, symmetries
 from gibbs_jax.labels import listed
 from gibbs_jax.predictive.replay import Replay, replay_of, spaced
 from gibbs_jax.predictive.scores import WORK
+from gibbs_jax.predictive.variates import generator
 from gibbs_jax.reading.arguments import arguments_for
 from gibbs_jax.sampling import sample
 from gibbs_jax.storage.record import Record
@@ -33,7 +33,7 @@ NEGLIGIBLE = 0.01  # The share of a mode in the mass.
 
 
 @dataclass(frozen=True, repr=False)
-class Evidence:
+class Evidence(Printed):
     """The result of `log_evidence`. The difference of two values is a log Bayes factor.
 
     Attributes:
@@ -48,14 +48,10 @@ class Evidence:
     integrated: tuple[str, ...]
     notes: tuple[str, ...]
 
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def to_text(self) -> str:
-        """The printed form."""
+    def _parts(self) -> Parts:
         lines = [f"Log evidence = {self.value:.3f} (SE {self.error:.2g})"]
         lines += [f"Integrated out: {', '.join(self.integrated)}"] if self.integrated else []
-        return Message.lines([*lines, *self.notes])
+        return [Message.lines([*lines, *self.notes])]
 
 
 def log_evidence(
@@ -81,10 +77,7 @@ def log_evidence(
             dimensions are left.
         ValueError: The draws are too few, or are seen to lack a mode.
     """
-    with jax.enable_x64(True):
-        rng = np.random.default_rng(
-            np.asarray(without_keys(checked_key(key))).astype(np.uint64).ravel()
-        )
+    rng = generator(key)
     if isinstance(model, Record):
         if data is not None or options:
             raise ValueError("A fit has its data and its draws, so pass nothing else with it.")
@@ -126,8 +119,9 @@ def _estimate(
         raise ValueError(Message(template, 2 * least))
     rows = spaced(draws, 2 * MOST_DRAWS)
     signed = [x.name for x in reduced.sites if x.kind == "real" and not x.bounds]
-    exact, others = symmetries(reduced.trial_density, at(rows), signed)
-    points, pivots = _folded(at(rows), exact)
+    points = at(rows)
+    exact, others = symmetries(reduced.trial_density, points, signed)
+    points, folds = _folded(points, exact)
     vectors = reduced.free(points).reshape(*rows.shape, -1)
     if not np.isfinite(vectors).all():
         raise ValueError("Some draws lie on the edge of their support, so no evidence is known.")
@@ -135,7 +129,7 @@ def _estimate(
     def log_density(vectors: np.ndarray) -> np.ndarray:
         points, jacobian = reduced.constrained(vectors)
         found = reduced.log_density(points) + jacobian
-        for symmetry, pivot in zip(exact, pivots, strict=True):
+        for symmetry, pivot in folds:
             found[~symmetry.folded(points, pivot)[1]] = -np.inf
         return np.where(found < np.inf, found, -np.inf)
 
@@ -155,7 +149,7 @@ def _estimate(
             )
         )
     lowest = np.quantile(heights, 0.5) + np.log(NEGLIGIBLE)
-    _check_images(reduced, regions, vectors, others, list(zip(exact, pivots, strict=True)), lowest)
+    _check_images(reduced, regions, vectors, others, folds, lowest)
     notes = [f"It counts {symmetry.describe()}." for symmetry in exact]
     for doubt in _doubts(mass, second):
         notes.append(doubt)
@@ -164,16 +158,16 @@ def _estimate(
     return Evidence(value, float(np.hypot(mass.error, marginal.error)), integrated, tuple(notes))
 
 
-def _folded(points: Points, exact: list[Symmetry]) -> tuple[Points, list[Points]]:
+def _folded(points: Points, exact: list[Symmetry]) -> tuple[Points, list[tuple[Symmetry, Points]]]:
     """The draws in one part of space, and for each symmetry the draws that define that part."""
-    pivots = []
+    folds = []
     for symmetry in exact:
         some, pivot = some_of(points, 256), {name: x[:8] for name, x in points.items()}
         for _ in range(3):
             pivot = symmetry.folded(some, pivot)[0]
         points = symmetry.folded(points, pivot)[0]
-        pivots.append(pivot)
-    return points, pivots
+        folds.append((symmetry, pivot))
+    return points, folds
 
 
 def _check_images(

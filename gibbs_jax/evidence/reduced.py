@@ -47,7 +47,7 @@ class Reduced:
             if block and dependence.size - block[0].size < left:
                 self._block = block
                 gone = [name for name, x in dependence.variables.items() if x in block[0].variables]
-        self.integrated = tuple(dict.fromkeys(replay.node_of(replay.sites[x].name) for x in gone))
+        self.integrated = dependence.nodes_of(gone)
         absent = {dependence.variables[name] for name in gone}
         # Where a bound is not known at a point, the density's own test of the support holds it.
         self.sites = [

@@ -14,7 +14,8 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+
+from gibbs_jax.diagnostics.relabelling import assignments, permuted
 
 Points = dict[str, np.ndarray]  # Each site's values, with one axis in front.
 Density = Callable[[Points], np.ndarray]
@@ -49,7 +50,7 @@ class Renumbering(NamedTuple):
         own, usual = self._features(points), self._features(pivot)
         weights = usual.mean(axis=0) / (usual.var(axis=0).mean(axis=0) + 1e-300)
         likeness = np.einsum("kf,njf->nkj", weights - weights.mean(axis=0), np.nan_to_num(own))
-        orders = np.array([linear_sum_assignment(x, maximize=True)[1] for x in likeness])
+        orders = assignments(-likeness)
         return self._ordered(points, orders), np.all(orders == np.arange(self.size), axis=1)
 
     def _features(self, points: Points) -> np.ndarray:
@@ -63,12 +64,7 @@ class Renumbering(NamedTuple):
         return np.concatenate(found, axis=-1)
 
     def _ordered(self, points: Points, orders: np.ndarray) -> Points:
-        moved = dict(points)
-        for name, axes in self.axes.items():
-            for axis in axes:
-                shape = [-1, *(self.size if k == axis else 1 for k in range(1, points[name].ndim))]
-                moved[name] = np.take_along_axis(moved[name], orders.reshape(shape), axis)
-        return moved
+        return points | {x: permuted(points[x], axes, orders) for x, axes in self.axes.items()}
 
 
 class Reflection(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gibbs_jax.diagnostics.elements import Sites
-from gibbs_jax.diagnostics.tables import Table, as_html, shortened, text_table
+from gibbs_jax.diagnostics.tables import Parts, Printed, shortened
 from gibbs_jax.errors import Message, MismatchError
 from gibbs_jax.predictive.scores import Criterion, Score, score, standard_error
 from gibbs_jax.predictive.units import UnknownUnitsError
@@ -30,7 +30,7 @@ MAX_LETTERS = 48
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Printed):
     """The result of `compare`. `comparison["name"]["difference"]` is one of its figures.
 
     Attributes:
@@ -57,19 +57,7 @@ class Comparison:
 
         return pandas.DataFrame.from_dict({name: self[name] for name in self.scores}, "index")
 
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def to_text(self) -> str:
-        """The printed form."""
-        title, table, notes = self._parts()
-        return Message.lines([title, "", text_table(table), "", *notes])
-
-    def _repr_html_(self) -> str:
-        title, table, notes = self._parts()
-        return as_html([title, table, *notes])
-
-    def _parts(self) -> tuple[str, Table, list[str]]:
+    def _parts(self) -> Parts:
         first, table = self.scores[self.best], [["", *COLUMNS.values()]]
         for name, head in zip(self.scores, shortened([*self.scores], MAX_LETTERS), strict=True):
             *figures, doubtful = self[name].values()
@@ -78,11 +66,8 @@ class Comparison:
         notes += [
             Message("{}: {}", name, note) for name, own in self.scores.items() for note in own.notes
         ]
-        return (
-            f"{first.criterion.upper()} over {len(first.units):,} {first.unit_words}",
-            table,
-            notes,
-        )
+        title = f"{first.criterion.upper()} over {len(first.units):,} {first.unit_words}"
+        return [title, table, Message.lines(notes)]
 
 
 def compare(

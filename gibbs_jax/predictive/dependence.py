@@ -6,7 +6,7 @@ is an observation, or the prior of some latent elements. These are numbered in a
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -104,11 +104,7 @@ class Dependence:
         moved = {self.variables[name]: x for name, x in copies.items()}
         new.variables, new.logs = self.variables | copies, dict(self.logs)
         new.logs |= graph.replace({name: self.logs[name] for name in data}, moved)
-        new.prior, new.proper, new.active = (
-            self.prior.copy(),
-            self.proper.copy(),
-            self.active.copy(),
-        )
+        new.prior, new.proper, new.active = map(np.copy, (self.prior, self.proper, self.active))
         rows = len(self.active)
         for name, (mean, precision, holds) in priors.items():
             span, x = self.elements[name], copies[name]
@@ -134,6 +130,11 @@ class Dependence:
 
     def sites_with(self, elements: np.ndarray) -> list[str]:
         return [name for name, span in self.elements.items() if elements[span].any()]
+
+    def nodes_of(self, sites: Iterable[str]) -> tuple[str, ...]:
+        """The names by which users know these sites."""
+        names = (self.variables[site].params["name"] for site in sites)
+        return tuple(dict.fromkeys(map(self.replay.node_of, names)))
 
     def kind(self, site: str) -> str:
         return self.replay.reader.statements[site].kind

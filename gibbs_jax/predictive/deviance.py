@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from gibbs_jax.diagnostics.elements import Sites
+from gibbs_jax.diagnostics.tables import Parts, Printed
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.errors import Message, ModelError
@@ -24,7 +25,7 @@ RULED_OUT = 700.0  # NumPyro gives an impossible outcome the log of the smallest
 
 
 @dataclass(frozen=True, repr=False)
-class DIC:
+class DIC(Printed):
     """The deviance is -2 times the log likelihood given all latent sites, as in JAGS.
 
     Attributes:
@@ -54,11 +55,7 @@ class DIC:
         """The DIC of R2jags and jagsUI."""
         return self.deviance + self.p_v
 
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def to_text(self) -> str:
-        """The printed form."""
+    def _parts(self) -> Parts:
         lines = [f"Mean deviance = {self.deviance:.2f}, from {self.draws:,} draws"]
         if np.isfinite(self.penalty):
             lines.append(
@@ -66,7 +63,7 @@ class DIC:
                 f"(Monte Carlo SE {self.error:.2g})"
             )
         lines.append(f"DIC = {self.value_v:.2f} with pV = {self.p_v:.2f}, as in R2jags")
-        return Message.lines([*lines, *self.notes])
+        return [Message.lines([*lines, *self.notes])]
 
 
 def dic(fit: Record, sites: Sites, draws: int | None) -> DIC:

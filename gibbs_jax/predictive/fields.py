@@ -29,7 +29,7 @@ MAX_FIXED, MAX_VARYING = 3000, 100
 def given_neighbours(dependence: Dependence, request: Request) -> Dependence | None:
     """The same rows, in which such sites have their priors given the stored neighbours."""
     replay, data = dependence.replay, dependence.read_by(request.targets >= 0)
-    moving = dependence.sites_with(request.owned | request.shared)
+    moving = dependence.sites_with(request.integrated)
     priors: dict[str, tuple[Node, Node, np.ndarray]] = {}
     held: set[Node] = set()
     for name, x in sorted(dependence.variables.items(), key=lambda pair: -pair[1].size):

@@ -145,6 +145,10 @@ class Request(NamedTuple):
     owned: np.ndarray
     shared: np.ndarray
 
+    @property
+    def integrated(self) -> np.ndarray:
+        return self.owned | self.shared
+
 
 def pieces(sums: Sums, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     """Each row's piece, and each piece's cell and target; None if a target spans two windows."""
@@ -180,7 +184,7 @@ class Marginal:
     ) -> None:
         self._dependence, self._request, self._purpose = dependence, request, purpose
         self.size, self.error, self._is_tuned = int(request.targets.max()) + 1, 0.0, False
-        sites = dependence.sites_with(request.owned | request.shared)
+        self._sites = sites = dependence.sites_with(request.integrated)
         names = [dependence.replay.sites[n].name for n in sites if dependence.kind(n) == "integer"]
         largest = max((int(draws[name][:, -1].max()) for name in names if name in draws), default=0)
         self._compile(draws, max(FIRST_LIMIT, 1 << (2 * largest).bit_length()))
@@ -248,7 +252,7 @@ class Marginal:
         self._limit, self._integral = limit, (integral := Integral(dependence, owned, rows, limit))
         sums = Sums(dependence, shared, rows, limit) if shared.any() else None
         if not integral.is_feasible or (sums and not sums.is_feasible):
-            counts = [n for n in dependence.sites_with(owned | shared) if n not in integral.real]
+            counts = [n for n in self._sites if n not in integral.real]
             raise ValueError(
                 f"The sum over {', '.join(map(repr, counts))} needs {limit:,} or more values, "
                 f"which is too many for {self._purpose}."
@@ -276,7 +280,7 @@ class Marginal:
         given, unread = self._given(draws)
         read = dependence.read_by((plain >= 0) | is_summed | (integral.blocks.of_row >= 0))
         bounds = [dependence.replay.sites[name].bounds for name in integral.real]
-        free = {dependence.variables[name] for name in dependence.sites_with(owned | shared)}
+        free = {dependence.variables[name] for name in self._sites}
         variables = jax.tree.map(graph.variable, self._rule)
         nodes = traced_given(
             lambda env, *rest: totals(env | unread, *rest), (read, bounds), free, given, variables
@@ -290,11 +294,11 @@ class Marginal:
 
         A statement is evaluated as a whole, also where the rows that read those are not wanted.
         """
-        dependence, (rows, _, owned, shared) = self._dependence, self._request
+        dependence, (rows, _, owned, _) = self._dependence, self._request
         is_read = rows[dependence.prior] & ~owned
         given: dict[str, Node] = {}
         unread: dict = {}
-        for name in dependence.sites_with(owned | shared):
+        for name in self._sites:
             x, is_needed = dependence.variables[name], is_read[dependence.elements[name]].any()
             if name in self._integral.real and (is_needed or x.params["name"] in draws):
                 given[name] = dependence.replay.reader.variables[name]

@@ -10,7 +10,6 @@ import numpy as np
 from gibbs_jax.diagnostics.elements import Sites
 from gibbs_jax.diagnostics.replicates import MAX_SITES, Replicated, is_binary, plot_replicates
 from gibbs_jax.engine import graph
-from gibbs_jax.engine.folding import fold
 from gibbs_jax.predictive.likelihood import densities
 from gibbs_jax.predictive.replay import Observed, Replay, replay_of, spaced
 from gibbs_jax.predictive.simulation import PURPOSE, simulated
@@ -62,15 +61,9 @@ def _log_chances(replay: Replay, name: str, places: np.ndarray, rows: np.ndarray
 
 def _copies(site: Observed) -> np.ndarray:
     """The observations that each element stands for: its weight, if weights are counts by row."""
-    scale = site.statement.scale
-    if scale is None or not scale.known or site.statement.event_dim:
-        return site.counted
-    weights = fold(scale)
-    return (
-        site.counted * weights.astype(int)
-        if np.ptp(weights) and not np.any(weights % 1)
-        else site.counted
-    )
+    weights = site.weights
+    are_counts = not site.statement.event_dim and np.ptp(weights) and not np.any(weights % 1)
+    return site.counted * weights.astype(int) if are_counts else site.counted
 
 
 def _sample_of(copies: np.ndarray) -> np.ndarray:

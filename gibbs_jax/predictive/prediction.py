@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
-from numbers import Real
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -13,17 +11,14 @@ import numpy as np
 from gibbs_jax.diagnostics.elements import Sites, site_names
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.errors import Message, ModelError
+from gibbs_jax.errors import Message
 from gibbs_jax.labels import listed
-from gibbs_jax.partials import bound_arguments, by_name
 from gibbs_jax.predictive.dependence import MANY, Dependence
-from gibbs_jax.predictive.new_rows import check_rowwise, check_valid, validity
+from gibbs_jax.predictive.new_rows import check_valid, on_new_data, validity
 from gibbs_jax.predictive.replay import Replay, replay_of, spaced
 from gibbs_jax.predictive.simulation import expectations, redrawn, simulated
 from gibbs_jax.predictive.units import units_of
-from gibbs_jax.reading.arguments import arguments_for
 from gibbs_jax.storage.record import Record
-from gibbs_jax.tables.frames import Frame
 
 PURPOSE = "predictions"
 
@@ -52,36 +47,24 @@ def predict(fit: Record, key: Any, data: Any, options: Options) -> dict[str, np.
     """See `Fit.predict`."""
     with replay_of(fit, PURPOSE) as fitted:
         replay = _reading(fit, fitted, data, options)
-        outputs = _outputs(fitted, replay, options.sites)
-        responses = _responses(fitted) | _responses(replay)
-        observed = [x for name in outputs if name in responses for x in outputs[name]]
-        fresh = _fresh(
-            fit, fitted, replay, options.redraw or () if data is None else options.redraw
-        )
-        others = [*outputs.keys() - responses]
-        nodes = _values(replay, observed, fresh, options.expected, others, replay is not fitted)
-        # A deterministic site that was stored belongs to the fitted data.
-        usable = fitted.draws.keys() if replay is fitted else _variables(replay).keys()
-        stored = {name: x for name, x in fitted.draws.items() if name in usable}
-        rows, narrow = spaced(fit.draws, options.draws), fit.dtype.itemsize == 4
-        found = replay.evaluate(nodes, stored, PURPOSE, rows, key, narrow)
-    check_valid(replay, found)
-    found |= replay.joined({name: found.pop(name) for name in observed}, leading=2)
-    return {name: found[name] for name in outputs}
+        return _predicted(fit, fitted, replay, key, data is not None, options)
 
 
 def contrast(
     fit: Record, key: Any, first: Any, second: Any, options: Options
 ) -> dict[str, np.ndarray]:
     """See `Fit.contrast`."""
-    one, other = (predict(fit, key, x, options) for x in (first, second))
-    if isinstance(fit.model, Encoding) and options.new_levels and options.groups:
-        left, right = map(fit.model.unseen, (first, second))
-        for name in (x for x in left if left[x] and right.get(x) and left[x] != right[x]):
-            raise ValueError(
-                f"The two sides have different new levels of {name!r}, which would share their "
-                "effects. Predict all the rows in one call, and subtract."
-            )
+    with replay_of(fit, PURPOSE) as fitted:
+        replays = [_reading(fit, fitted, data, options) for data in (first, second)]
+        if isinstance(fit.model, Encoding) and options.new_levels and options.groups:
+            left, right = map(fit.model.unseen, (first, second))
+            for name in (x for x in left if left[x] and right.get(x) and left[x] != right[x]):
+                raise ValueError(
+                    f"The two sides have different new levels of {name!r}, which would share "
+                    "their effects. Predict all the rows in one call, and subtract."
+                )
+        one = _predicted(fit, fitted, replays[0], key, first is not None, options)
+        other = _predicted(fit, fitted, replays[1], key, second is not None, options)
     for name, values in one.items():
         if values.shape != other[name].shape:
             raise ValueError(
@@ -90,6 +73,25 @@ def contrast(
             )
         values -= other[name]
     return one
+
+
+def _predicted(
+    fit: Record, fitted: Replay, replay: Replay, key: Any, has_data: bool, options: Options
+) -> dict[str, np.ndarray]:
+    outputs = _outputs(fitted, replay, options.sites)
+    responses = _responses(fitted) | _responses(replay)
+    observed = [x for name in outputs if name in responses for x in outputs[name]]
+    fresh = _fresh(fit, fitted, replay, options.redraw if has_data else options.redraw or ())
+    others = [*outputs.keys() - responses]
+    nodes = _values(replay, observed, fresh, options.expected, others, replay is not fitted)
+    # A deterministic site that was stored belongs to the fitted data.
+    usable = fitted.draws.keys() if replay is fitted else replay.variables.keys()
+    stored = {name: x for name, x in fitted.draws.items() if name in usable}
+    rows, narrow = spaced(fit.draws, options.draws), fit.dtype.itemsize == 4
+    found = replay.evaluate(nodes, stored, PURPOSE, rows, key, narrow)
+    check_valid(replay, found)
+    found |= replay.joined({name: found.pop(name) for name in observed}, leading=2)
+    return {name: found[name] for name in outputs}
 
 
 def _values(
@@ -102,7 +104,7 @@ def _values(
 ) -> dict[str, Node]:
     """New values or means of the `observed` statements, and the values of `others`."""
     reader = replay.reader
-    nodes = {name: reader.deterministic.get(name) or _variables(replay)[name] for name in others}
+    nodes = {name: reader.deterministic.get(name) or replay.variables[name] for name in others}
     drawn = fresh if expected else {*fresh, *observed}
     draws = simulated(replay, [name for name in reader.statements if name in drawn])
     nodes |= expectations(replay, observed) if expected else {x: draws[x] for x in observed}
@@ -123,11 +125,6 @@ def _responses(replay: Replay) -> set[str]:
 
 def _at_gaps(gaps: np.ndarray, completed: jax.Array, draw: jax.Array) -> jax.Array:
     return jax.numpy.where(gaps, completed.astype(draw.dtype), draw)
-
-
-def _variables(replay: Replay) -> dict[str, Node]:
-    """By the names that their draws have."""
-    return {x.params["name"]: x for x in replay.reader.variables.values()}
 
 
 def _reading(fit: Record, fitted: Replay, data: Any, options: Options) -> Replay:
@@ -153,89 +150,14 @@ def _reading(fit: Record, fitted: Replay, data: Any, options: Options) -> Replay
         if factors.isdisjoint(map(fitted.node_of, fitted.reader.variables)):
             return fitted
         data = {}
-    if not isinstance(data, Mapping | Frame):
-        data = by_name(fit.model, data if type(data) is tuple else (data,))
-    old = bound_arguments(fit.model) | fit.data
-    responses = [name for name, value in old.items() if _is_response(fitted, name, value)]
-    new = arguments_for(fit.model, data, fit.data | dict.fromkeys(responses))
-    given = data.columns if isinstance(data, Frame) else data
-    absent = {name: old[name] for name in responses if name not in given}
-    kept = [name for name in old if name not in given and name not in absent]
-    if fitted.parts and not isinstance(data, Frame):  # Such a model takes any name.
-        known = {*old, *(part.node for part in fitted.parts.values())}
-        if unknown := [name for name in given if name not in known]:
-            raise ModelError(f"The fitted data have no {unknown[0]!r}. They hold {listed(old)}.")
-    lengths = _new_lengths(old, new)
-    shapes = [site.values.shape for site in fitted.observed.values() if site.values is not None]
-    rows = {n for shape in [*shapes, *(np.shape(old[name]) for name in responses)] for n in shape}
-    resized = rows & lengths.keys()
-    arrays = (name for name in kept if isinstance(old[name], np.ndarray | jax.Array))
-    if stale := [name for name in arrays if resized & {*old[name].shape}]:
-        raise ModelError(
-            f"The new data have other rows, but lack {listed(stale)}, which the fitted rows had.\n"
-            "Give them too, even if they are unchanged."
-        )
-    check_rowwise(fit, fitted, {x: new[x] for x in new if x in given}, rows)
-    failures = []
-    for blanks in _blanks(fitted, absent, lengths):
-        try:
-            replay = Replay(fit.model, new | blanks)
-            replay.model  # noqa: B018
-        except (ModelError, AttributeError) as error:
-            failures.append(error)
-        else:
-            return replay
-    hint = f"\nThese arguments kept their fitted values: {listed(kept)}." if kept else ""
-    raise ModelError(Message("With the new data: {}{}", failures[-1], hint)) from failures[-1]
-
-
-def _is_response(fitted: Replay, name: str, value: Any) -> bool:
-    if name in map(fitted.node_of, fitted.observed):
-        return True
-    if (
-        fitted.parts
-        or not isinstance(value, np.ndarray | jax.Array)
-        or value.dtype.kind not in "biuf"
-    ):
-        return False
-    values = (site.values for site in fitted.observed.values() if site.values is not None)
-    return any(np.array_equal(value, x, equal_nan=True) for x in values)
-
-
-def _new_lengths(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[int, int]:
-    """An axis follows any argument that had its length, and now has another."""
-    lengths: dict[int, int] = {}
-    for name, value in new.items():
-        pair: tuple[Any, Any] = old.get(name), value
-        if all(isinstance(x, np.ndarray | jax.Array | Real) for x in pair):
-            sizes = (np.shape(x) or [float(x)] for x in pair)
-            lengths = {
-                m: int(n) for m, n in zip(*sizes, strict=False) if m != n and n % 1 == 0 < n
-            } | lengths
-    return lengths
-
-
-def _blanks(
-    fitted: Replay, absent: Mapping[str, Any], lengths: Mapping[int, int]
-) -> Iterator[dict[str, Any]]:
-    """Values for responses that were left out: None, or NaN for a model that needs their shape."""
-    shapes = {name: tuple(lengths.get(n, n) for n in np.shape(x)) for name, x in absent.items()}
-    if fitted.parts and all(shapes[name] == np.shape(x) for name, x in absent.items()):
-        # An element of a BUGS node that has no law, as at the start of a series, stays as it is.
-        blanks = {name: np.array(x, float) for name, x in absent.items()}
-        for part in (part for part in fitted.parts.values() if part.node in blanks):
-            blanks[part.node].flat[part.places] = np.nan
-        yield blanks
-    yield dict.fromkeys(absent)
-    if absent:
-        yield {name: np.full(shape, np.nan) for name, shape in shapes.items()}
+    return on_new_data(fit, fitted, data)
 
 
 def _outputs(fitted: Replay, replay: Replay, sites: Sites) -> dict[str, list[str]]:
     """The names to give, each with the statements that make it up if it is observed."""
     reader = replay.reader
     laws = [name for name, statement in reader.statements.items() if statement.family != "Unit"]
-    known = [*map(replay.node_of, laws), *reader.deterministic, *_variables(replay)]
+    known = [*map(replay.node_of, laws), *reader.deterministic, *replay.variables]
     responses = _responses(fitted)
     usual = [name for name in dict.fromkeys(map(replay.node_of, laws)) if name in responses]
     if not (names := usual if sites is None else site_names({}, sites, None)):
@@ -314,7 +236,7 @@ def _of_new_rows(
             "other units, name those in {`redraw`}; for the same units, pass {redraw=[]}.",
             listed(kept),
         )
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=6)
     return {name for name in names if replay.node_of(name) in resized}
 
 

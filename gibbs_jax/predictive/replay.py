@@ -52,6 +52,12 @@ class Observed:
     counted: np.ndarray
     values: np.ndarray | None  # None for a factor, and for values that depend on latent sites.
 
+    @property
+    def weights(self) -> np.ndarray:
+        """What the data scale its density by. They broadcast to its batch."""
+        scale = self.statement.scale
+        return np.asarray(fold(scale) if scale is not None and scale.known else 1.0)
+
 
 @contextmanager
 def replay_of(
@@ -152,6 +158,11 @@ class Replay:
     @cached_property
     def _ranks(self) -> dict[str, int]:
         return {x: k for k, x in enumerate(dict.fromkeys(map(self.node_of, self.observed)))}
+
+    @property
+    def variables(self) -> dict[str, Node]:
+        """The latent sites, by the names that their draws have."""
+        return {x.params["name"]: x for x in self.reader.variables.values()}
 
     @cached_property
     def _with_childless(self) -> Reader:
@@ -268,8 +279,7 @@ class Replay:
 
     def sources(self, nodes: Any, draws: Mapping[str, np.ndarray], purpose: str) -> dict[str, Node]:
         """The stored sites that determine `nodes`. A deterministic one may replace its parents."""
-        reader = self.reader
-        latent = {node.params["name"]: node for node in reader.variables.values()}
+        reader, latent = self.reader, self.variables
         absent = {node for name, node in latent.items() if name not in draws}
         derived = reader.deterministic | {name: reader.values[name] for name in reader.gaps}
         stored = {node: name for name, node in latent.items() if name in draws}

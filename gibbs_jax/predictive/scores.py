@@ -11,7 +11,7 @@ import numpy as np
 
 from gibbs_jax.diagnostics import ess_mean
 from gibbs_jax.diagnostics.elements import BLOCK_VALUES, Sites
-from gibbs_jax.engine.folding import fold
+from gibbs_jax.diagnostics.tables import Parts, Printed
 from gibbs_jax.errors import Message
 from gibbs_jax.labels import listed
 from gibbs_jax.predictive import pareto
@@ -31,7 +31,7 @@ MAX_WAIC_VARIANCE = 0.4  # Of one unit's log likelihood (Vehtari, Gelman and Gab
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Score:
+class Score(Printed):
     """The expected log predictive density of a fit, from `Fit.loo` or `Fit.waic`.
 
     Attributes:
@@ -77,11 +77,7 @@ class Score:
         """The standard error of `elpd` from having seen only these units."""
         return standard_error(self.pointwise, self.copies)
 
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def to_text(self) -> str:
-        """The printed form."""
+    def _parts(self) -> Parts:
         title = {"loo": "Leave-one-out", "waic": "WAIC"}[self.criterion]
         lines = [
             f"{title} over {len(self.units):,} {self.unit_words}, from {self.draws:,} draws",
@@ -89,7 +85,7 @@ class Score:
             f"Effective parameters = {self.p:.1f}",
         ]
         lines += [f"Integrated out: {', '.join(self.integrated)}"] if self.integrated else []
-        return Message.lines([*lines, *self.notes])
+        return [Message.lines([*lines, *self.notes])]
 
 
 def standard_error(pointwise: np.ndarray, copies: np.ndarray) -> float:
@@ -144,10 +140,8 @@ def score(
         notes += _omissions(dependence, request, count) if integrate else []
 
     step = max(1, 2 * BLOCK_VALUES // rows.size)
-    copies, spans = (
-        copies_in(dependence, request),
-        (np.s_[k : k + step] for k in range(0, count, step)),
-    )
+    copies = copies_in(dependence, request)
+    spans = (np.s_[k : k + step] for k in range(0, count, step))
     *parts, influence = zip(
         *(_estimates(logs[:, x], copies[x], criterion) for x in spans), strict=True
     )
@@ -158,9 +152,6 @@ def score(
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=3)
     error = error_of_mean(np.sum(influence, axis=0, dtype=float).reshape(rows.shape))
-    variables = (
-        dependence.variables[x] for x in dependence.sites_with(request.owned | request.shared)
-    )
     return Score(
         criterion,
         pointwise=first + copies * elpd,
@@ -172,7 +163,7 @@ def score(
         units=units.names,
         membership=units.of_row[units.order],
         unit_words=units.words,
-        integrated=tuple(dict.fromkeys(replay.node_of(x.params["name"]) for x in variables)),
+        integrated=dependence.nodes_of(dependence.sites_with(request.integrated)),
         draws=rows.size,
         digest=digest,
         notes=(*notes, *doubts),
@@ -246,7 +237,7 @@ def _doubt(criterion: Criterion, units: Units, doubtful: np.ndarray, used: int, 
 
 def _omissions(dependence: Dependence, request: Request, units: int) -> list[str]:
     """Given a discrete state for each unit, a score can be far too high with no other sign."""
-    is_left = request.rows[dependence.prior] & ~request.owned & ~request.shared
+    is_left = request.rows[dependence.prior] & ~request.integrated
     left = [
         name
         for name in dependence.sites_with(is_left)
@@ -266,16 +257,11 @@ def _digest(replay: Replay, names: list[str]) -> str:
     """Of the observed values in order, and of their weights, whatever their shapes and names."""
     columns = []
     for name in names:
-        site, scale = replay.observed[name], replay.observed[name].statement.scale
-        weight = fold(scale) if scale is not None and scale.known else 1.0
+        site = replay.observed[name]
         event = (..., *[None] * (site.counted.ndim - len(site.statement.shape)))
-        parts = np.asarray(replay.positions(name))[event], np.asarray(weight)[event], site.values
-        columns.append(
-            [
-                np.broadcast_to(0 if x is None else x, site.counted.shape)[site.counted]
-                for x in parts
-            ]
-        )
+        values = np.zeros(()) if site.values is None else site.values
+        parts = np.asarray(replay.positions(name))[event], site.weights[event], values
+        columns.append([np.broadcast_to(x, site.counted.shape)[site.counted] for x in parts])
     positions, *table = map(np.concatenate, zip(*columns, strict=True))
     ordered = np.array(table, float)[:, np.argsort(positions, kind="stable")] + 0.0
     return hashlib.sha256(ordered.tobytes()).hexdigest()

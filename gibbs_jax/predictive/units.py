@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from gibbs_jax.engine.folding import fold
 from gibbs_jax.errors import Message
 from gibbs_jax.labels import listed
 from gibbs_jax.partials import bound_arguments
@@ -183,10 +182,9 @@ def copies_in(dependence: Dependence, request: Request) -> np.ndarray:
     """
     weights, targets = np.ones(len(request.rows)), request.targets
     for name in dependence.read_by(targets >= 0):
-        statement, span = dependence.replay.reader.statements[name], dependence.rows[name]
-        if statement.scale is not None and statement.scale.known:
-            weights[span] = np.broadcast_to(fold(statement.scale), statement.shape).ravel()
-    weights[dependence.row[(request.owned | request.shared)[dependence.element]]] = 1
+        site = dependence.replay.observed[name]
+        weights[dependence.rows[name]] = np.broadcast_to(site.weights, site.statement.shape).ravel()
+    weights[dependence.row[request.integrated[dependence.element]]] = 1
     sizes, totals = (np.bincount(targets + 1, each)[1:] for each in (None, weights))
     return np.where(sizes == 1, np.maximum(totals, 1), 1)
 

@@ -13,10 +13,18 @@ from jax import Array, lax
 
 from gibbs_jax import random
 from gibbs_jax.engine.special import lgamma
+from gibbs_jax.engine.state import without_keys
+from gibbs_jax.engine.tracing import checked_key
 
 SEARCHED = 40.0  # Up to this mean, a count is found by walking up its distribution function.
 MAX_SEARCH = 150  # By then the tail is below rounding.
 EXACT = 1e10  # Beyond this variance, rounding spoils the test of acceptance; a normal is as good.
+
+
+def generator(key: Array | int) -> np.random.Generator:
+    """For draws on the host, from a user's key or seed."""
+    with jax.enable_x64(True):
+        return np.random.default_rng(np.ravel(without_keys(checked_key(key))).astype(np.uint64))
 
 
 def poisson(key: Array, rate: Array) -> Array:

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import signal, stats
 
-from gibbs_jax.checks.ranks import autocorrelation_time, coverage, pooled_ranks, simultaneous_band
+from gibbs_jax.checks.ranks import autocorrelation_time, coverage, simultaneous_band
+from gibbs_jax.diagnostics.mixing import pooled_ranks
 
 
 def outside(band, ranks):
