@@ -35,7 +35,7 @@ def compile_block(
 ) -> Compiled:
     arrays, placed = place(relations, declarations, data)
     pieces = [
-        Piece(Kind.TRACED, Relation("data", 0, Name(name), Number(0)), array.ids)
+        Piece(Kind.TRACED, Relation("data", 0, Name(name), Number(0)), array, array.ids)
         for name, array in arrays.items()
         if array.traced
     ]
@@ -45,8 +45,7 @@ def compile_block(
     graph = idioms.with_counts_chained(idioms.with_sums_solved(graph))
     pieces = [idioms.without_trick(graph, piece) for piece in graph.pieces]
     pieces = merged([part for piece in pieces for part in idioms.without_empty_shares(piece)])
-    pieces = [aligned(piece, arrays[piece.relation.target.name]) for piece in pieces]
-    graph = recursions.with_short_ones_unrolled(Graph(arrays, pieces))
+    graph = recursions.with_short_ones_unrolled(Graph(arrays, map(aligned, pieces)))
     steps = recursions.schedule(graph)
     refine(graph, steps)
     names = dict.fromkeys(relation.target.name for relation in relations)
@@ -61,8 +60,7 @@ def _site_names(graph: Graph, nodes: Mapping[str, NodeArray]) -> dict[int, str]:
     for number, piece in enumerate(graph.pieces):
         if piece.kind in (Kind.TRACED, Kind.LOGICAL):
             continue
-        array = graph.arrays[piece.relation.target.name]
-        name = array.span(piece.ids)
+        array, name = piece.array, piece.element()
         if piece.law is not None and piece.law.origin:
             name += f" - {piece.law.origin}"
         is_whole = name == array.name and np.array_equal(piece.ids, array.ids)

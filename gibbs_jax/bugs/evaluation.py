@@ -14,15 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gibbs_jax.bugs.pieces import NO_PIECE, Graph
-from gibbs_jax.bugs.terms import (
-    Apply,
-    Fixed,
-    Lookup,
-    Read,
-    Term,
-    compact,
-    is_call,
-)
+from gibbs_jax.bugs.terms import Apply, Fixed, Lookup, Read, Term, compact, is_call
 
 MAX_RUNS = 8  # of elements from one source, that are joined without a gather
 
@@ -103,10 +95,7 @@ class Evaluator:
 
     def origin(self, ids: np.ndarray) -> int | None:
         """What raw values lack, if these elements are all of discrete sites that agree on it."""
-        pieces = (
-            None if k == NO_PIECE else self.graph.pieces[k] for k in self.graph.owners_of(ids)
-        )
-        found = {x.law.origin if x and x.law and x.law.is_discrete else None for x in pieces}
+        found = {x.origin if x and x.is_discrete else None for x in self.graph.laws_of(ids)}
         return found.pop() if len(found) == 1 else None
 
     def look_up(self, term: Lookup) -> Any:
@@ -144,11 +133,8 @@ class Evaluator:
             values = np.where(np.isnan(values), self.filler, values)
             distinct, places = np.unique(values, return_inverse=True)
             return distinct, places.reshape(ids.shape)
-        array, full, places = (
-            self.values[number],
-            self.graph.pieces[number].ids.shape,
-            self.graph.places[ids],
-        )
+        array, places = self.values[number], self.graph.places[ids]
+        full = self.graph.pieces[number].ids.shape
         if array.size < math.prod(full):
             shape = (1,) * (len(full) - array.ndim) + array.shape
             places = np.ravel_multi_index(np.unravel_index(places, full), shape, mode="clip")

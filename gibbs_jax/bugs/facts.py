@@ -74,10 +74,7 @@ class Knowledge:
         elif piece.kind == Kind.TRACED:
             self._pieces[number] = Facts(jumps=True)
         elif piece.kind == Kind.LATENT and (law := piece.law) is not None:
-            parameters = [self.of(x) for x in piece.parameters]
-            low = law.ends(*(x.low for x in parameters))[0]
-            high = law.ends(*(x.high for x in parameters))[1]
-            low, high = (1, piece.parameters[0].shape[0]) if law.name == "dcat" else (low, high)
+            low, high = law.widest_ends(piece.parameters, lambda x: self.of(x)[:2])
             low = max(low, self.of(piece.low).low) if piece.low else low
             high = min(high, self.of(piece.high).high) if piece.high else high
             self._pieces[number] = Facts(

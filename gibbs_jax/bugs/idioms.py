@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -12,16 +12,7 @@ from gibbs_jax.bugs.functions import applied, call, element_of, elementwise, ran
 from gibbs_jax.bugs.laws import CHAINED_COUNTS, LAWS
 from gibbs_jax.bugs.pieces import NO_PIECE, Graph, Kind, Piece
 from gibbs_jax.bugs.syntax import Call
-from gibbs_jax.bugs.terms import (
-    Apply,
-    Fixed,
-    Function,
-    Read,
-    Term,
-    fixed,
-    is_call,
-    within,
-)
+from gibbs_jax.bugs.terms import Apply, Fixed, Function, Read, Term, fixed, is_call, within
 
 _ALL = Function("&&", lambda xp, x: (x != 0).all(-1).astype(float))
 _UNLESS = Function("unless", lambda xp, holds: xp.where(holds != 0, 0.0, -xp.inf))
@@ -30,9 +21,12 @@ _ABOVE = Function("above", lambda xp, x: xp.floor(x) + 1)
 
 def constraint(piece: Piece, holds: Term) -> Piece:
     ids = piece.ids.reshape(*piece.grid, -1)[..., 0]
-    if holds.shape:
-        holds = applied(_ALL, (), call("c", holds))
-    return Piece(Kind.CONSTRAINT, piece.relation, ids, value=holds, deviance=None)
+    holds = applied(_ALL, (), call("c", holds)) if holds.shape else holds
+    return piece.restated(Kind.CONSTRAINT, ids, holds, deviance=None)
+
+
+def all_of(tests: Sequence[Term]) -> Term:
+    return reduce(partial(call, "&&"), tests)
 
 
 def _constant(like: Piece, value: float) -> Fixed:
@@ -80,9 +74,10 @@ def with_censoring(graph: Graph) -> Graph:
             made += _censored(replace(owner.selected(rows, part.grid), low=low, high=part.high))
             is_taken[ids] = True
     rest: list[Piece] = []
+    is_for_winbugs = cache(partial(_bound_each_other, graph))
     for piece in others:
         if piece.kind != Kind.LATENT or piece.shape or not is_taken[piece.ids].any():
-            rest += _bounded(graph, piece)
+            rest += _bounded(graph, piece, is_for_winbugs)
         elif not is_taken[piece.ids].all():
             rest.append(piece.where(~is_taken[piece.ids]))
     return Graph(graph.arrays, rest + made)
@@ -108,15 +103,12 @@ def _intervals(graph: Graph, piece: Piece) -> Iterator[Piece]:
         cuts, count = ranked(other, 1), ranked(other, 1).shape[0]
         if (bad := ~np.isin(seen.values, range(count + 1))).any():
             cause = f"it is {seen.values[bad][0]:g}, but must count from 0 to its {count} cuts."
-            raise graph.error(piece, cause, "Correct the value.", bad)
+            raise piece.error(cause, "Correct the value.", bad)
         if isinstance(cuts, Fixed) and (bad := np.diff(cuts.values) < 0).any():
-            raise graph.error(piece, "its cuts are not in order.", "Sort them.", bad)
+            raise piece.error("its cuts are not in order.", "Sort them.", bad)
         low, high = (_cut(cuts, np.clip(seen.values + k, 0, count - 1)) for k in (-1, 0))
         piece = replace(piece, value=graph.resolved(x), low=low, high=high)
-        for sides, part in piece.split((seen.values > 0) + 2 * (seen.values < count)):
-            yield replace(
-                part, low=part.low if sides & 1 else None, high=part.high if sides & 2 else None
-            )
+        yield from piece.by_bounds(seen.values > 0, seen.values < count)
         if not isinstance(cuts, Fixed) and count > 1:
             rise = Function("&&", lambda xp, x: (xp.diff(x) > 0).all(-1).astype(float))
             yield constraint(piece, applied(rise, (), cuts))
@@ -136,15 +128,15 @@ def _between(graph: Graph, piece: Piece, lower_test: str = ">") -> list[Piece]:
     value = graph.read(value.ids, ()) if isinstance(value, Read) else value
     ends = ((lower_test, piece.low), ("<=", piece.high))
     tests = [call(test, value, end) for test, end in ends if end is not None]
-    return _unless_sure(graph, piece, reduce(lambda a, b: call("&&", a, b), tests))
+    return _unless_sure(piece, all_of(tests))
 
 
-def _unless_sure(graph: Graph, piece: Piece, holds: Term) -> list[Piece]:
+def _unless_sure(piece: Piece, holds: Term) -> list[Piece]:
     if not isinstance(holds, Fixed):
         return [constraint(piece, holds)]
     if not holds.values.all():
         cause = "its value in the data contradicts those of its parents."
-        raise graph.error(piece, cause, "Write NA for a value that is censored.", holds.values == 0)
+        raise piece.error(cause, "Write NA for a value that is censored.", holds.values == 0)
     return []
 
 
@@ -155,7 +147,7 @@ def _censored(piece: Piece) -> Iterator[Piece]:
             yield replace(part, kind=Kind.CENSORED, deviance=None)
 
 
-def _bounded(graph: Graph, piece: Piece) -> Iterator[Piece]:
+def _bounded(graph: Graph, piece: Piece, is_for_winbugs: Callable[[], bool]) -> Iterator[Piece]:
     """`T` renormalises. `I` and `C` do not, which differs only where a parameter is unknown."""
     if piece.law is None or (piece.low is None and piece.high is None):
         yield piece
@@ -165,9 +157,9 @@ def _bounded(graph: Graph, piece: Piece) -> Iterator[Piece]:
         isinstance(x, Fixed | None) for x in (piece.low, piece.high)
     ):
         yield from _censored(piece)
-    elif all(isinstance(x, Fixed) for x in piece.parameters) and not _bound_each_other(graph):
+    elif all(isinstance(x, Fixed) for x in piece.parameters) and not is_for_winbugs():
         cause = "JAGS reads I(,) with a random bound as T(,), but WinBUGS does not renormalise it."
-        raise graph.error(piece, cause, "Write T(,) for the first, or dinterval for the second.")
+        raise piece.error(cause, "Write T(,) for the first, or dinterval for the second.")
     else:  # Nodes may bound each other in this way, and that is no cycle.
         yield replace(piece, low=None, high=None)
         yield from _between(graph, replace(piece, value=piece.value or Read((), piece.ids)), ">=")
@@ -175,28 +167,22 @@ def _bounded(graph: Graph, piece: Piece) -> Iterator[Piece]:
 
 def _bound_each_other(graph: Graph) -> bool:
     """Whether any two nodes do, which JAGS refuses. The program is then one for WinBUGS."""
-    pairs = set()
+    pairs, size = [np.zeros((2, 0), np.int64)], len(graph.values)
     for piece in (x for x in graph.pieces if x.law is not None and not x.shape):
         terms = (x for bound in (piece.low, piece.high) if bound for x in within(bound))
-        for ids in (x.ids for x in terms if isinstance(x, Read) and not x.shape):
-            pairs |= {
-                *zip(
-                    *(x.ravel().tolist() for x in np.broadcast_arrays(piece.ids, ids)), strict=True
-                )
-            }
-    return any((second, first) in pairs for first, second in pairs)
+        reads = (x for x in terms if isinstance(x, Read) and not x.shape)
+        pairs += [np.reshape(np.broadcast_arrays(piece.ids, x.ids), (2, -1)) for x in reads]
+    first, second = np.concatenate(pairs, axis=1)
+    return bool(np.isin(first * size + second, second * size + first).any())
 
 
 def _finitely_bounded(piece: Piece) -> Iterator[Piece]:
     """Without the fixed bounds that cut nothing off."""
     assert piece.law is not None
-    least, most = piece.law.widest_ends(0)
+    least, most = piece.law.widest_ends(piece.parameters)
     has_low = piece.low.values > least if isinstance(piece.low, Fixed) else piece.low is not None
     has_high = piece.high.values < most if isinstance(piece.high, Fixed) else piece.high is not None
-    for sides, part in piece.split(np.asarray(has_low + 2 * has_high)):
-        yield replace(
-            part, low=part.low if sides & 1 else None, high=part.high if sides & 2 else None
-        )
+    return piece.by_bounds(has_low, has_high)
 
 
 def with_sums_solved(graph: Graph) -> Graph:
@@ -216,15 +202,13 @@ def with_sums_solved(graph: Graph) -> Graph:
         if not free or not all(_is_node(graph, x) for x in parts):
             if any(_is_continuous(graph, x) for x in parts):
                 cause = "a sum of continuous nodes needs a term that is in no other sum."
-                raise graph.error(
-                    piece, cause, "Define one term with <-, as the total less the rest."
-                )
-            made += _unless_sure(graph, piece, call("equals", piece.value, call("+", *parts)))
+                raise piece.error(cause, "Define one term with <-, as the total less the rest.")
+            made += _unless_sure(piece, call("equals", piece.value, call("+", *parts)))
             continue
         term = parts.pop(free[-1])
         assert isinstance(term, Read)
         value = call("+", piece.value, *(call("-", x) for x in parts))
-        made.append(Piece(Kind.LOGICAL, piece.relation, term.ids, term.shape, value))
+        made.append(piece.restated(Kind.LOGICAL, term.ids, value))
         is_taken[term.ids] = True
     rest = []
     for piece in (piece for piece in graph.pieces if piece not in sums):
@@ -280,8 +264,7 @@ def _can_be_solved_for(graph: Graph, piece: Piece, term: Term, uses: np.ndarray)
 def _is_continuous(graph: Graph, term: Term) -> bool:
     if not isinstance(term, Read):
         return isinstance(term, Apply) and any(_is_continuous(graph, x) for x in term.arguments)
-    laws = (graph.pieces[k].law for k in graph.owners_of(term.ids) if k != NO_PIECE)
-    return any(law is not None and not law.is_discrete for law in laws)
+    return any(law is not None and not law.is_discrete for law in graph.laws_of(term.ids))
 
 
 def without_trick(graph: Graph, piece: Piece) -> Piece:
@@ -310,7 +293,7 @@ def without_trick(graph: Graph, piece: Piece) -> Piece:
         holds = call("<=", log, fixed(constant))
     value = call("+", log, elementwise(_UNLESS, holds))
     deviance = 2 * float(np.broadcast_to(constant, piece.grid).sum())
-    return Piece(Kind.FACTOR, piece.relation, piece.ids, value=value, deviance=deviance)
+    return piece.restated(Kind.FACTOR, piece.ids, value, deviance)
 
 
 def with_counts_chained(graph: Graph) -> Graph:
@@ -331,7 +314,7 @@ def with_counts_chained(graph: Graph) -> Graph:
         (size,), total = piece.shape, piece.parameters[1]
         free = Read((size - 1,), piece.ids[..., :-1])
         rest = call("+", total, call("-", call("sum", free))) if size > 1 else total
-        pieces[number] = Piece(Kind.LOGICAL, piece.relation, piece.ids[..., -1], value=rest)
+        pieces[number] = piece.restated(Kind.LOGICAL, piece.ids[..., -1], rest)
         chain = replace(piece, ids=free.ids, shape=free.shape, law=CHAINED_COUNTS)
         pieces += [replace(chain, parameters=(*piece.parameters, free))] * (size > 1)
     return Graph(graph.arrays, pieces)
@@ -347,12 +330,9 @@ def without_empty_shares(piece: Piece) -> Iterator[Piece]:
     patterns, labels = np.unique(is_used.reshape(-1, *piece.shape), axis=0, return_inverse=True)
     for label, part in piece.split(labels.reshape(piece.grid)):
         used, count = patterns[label], int(patterns[label].sum())
-        if part.kind == Kind.LATENT:
-            zeros = Fixed(
-                (len(used) - count,), np.zeros((1,) * len(part.grid) + (len(used) - count,))
-            )
-            if not used.all():
-                yield Piece(Kind.LOGICAL, part.relation, part.ids[..., ~used], zeros.shape, zeros)
+        if part.kind == Kind.LATENT and not used.all():
+            empty = part.ids[..., ~used]
+            yield part.restated(Kind.LOGICAL, empty, fixed(np.zeros(empty.shape), empty.shape[-1:]))
         choose = Function("choose", lambda xp, x, used=used: x[..., used])
         part = part.mapped(lambda x, choose=choose, count=count: applied(choose, (count,), x))  # type: ignore[misc]
         yield replace(part, ids=part.ids[..., used], shape=(count,))

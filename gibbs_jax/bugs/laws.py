@@ -106,15 +106,17 @@ class Law:
         )
         return Truncated(base, mass, draw, _support(least, most, self.is_discrete))
 
-    def widest_ends(self, count: int) -> tuple[float, float]:
-        """The `ends` for any parameters, if there are `count` categories."""
+    def widest_ends(
+        self, terms: Sequence[Term], span: Callable[[Term], tuple[Any, Any]] = lambda _: (-INF, INF)
+    ) -> tuple[Any, Any]:
+        """The `ends` for any values of the parameters within the `span` of each."""
         if self.name == "dcat":
-            return 1, count
-        low, high = (self.ends(*[far] * len(self.parameters)) for far in (-INF, INF))
-        return low[0], high[1]
+            return 1, terms[0].shape[0]
+        spans = [span(x) for x in terms]
+        return self.ends(*(x[0] for x in spans))[0], self.ends(*(x[1] for x in spans))[1]
 
     def widest_support(self, terms: Sequence[Term]) -> Any:
-        low, high = self.widest_ends(terms[0].shape[0] if terms and terms[0].shape else 0)
+        low, high = self.widest_ends(terms)
         each = _support(low - self.origin, high - self.origin, self.is_discrete)
         return _JOINT_SUPPORTS.get(self.name, each)
 
@@ -325,7 +327,7 @@ _LAWS = [
         "dmulti",
         (_WEIGHTS, _count("number of trials")),
         lambda p, n: dist.MultinomialProbs(p, _counted(n)),
-        lambda p, n: (0.0, INF),
+        _from_zero,
         is_discrete=True,
         like=0,
     ),

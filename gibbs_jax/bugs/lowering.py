@@ -14,7 +14,17 @@ from gibbs_jax.bugs.arrays import MAX_ELEMENTS, NodeArray, Rows
 from gibbs_jax.bugs.functions import ELEMENTWISE, FUNCTIONS, Misuse, call
 from gibbs_jax.bugs.laws import LAW_FUNCTIONS
 from gibbs_jax.bugs.syntax import Call, Expression, Name, Number, Relation, text
-from gibbs_jax.bugs.terms import Fixed, Lookup, Read, Shape, Term, compact, fixed, selection
+from gibbs_jax.bugs.terms import (
+    Fixed,
+    Lookup,
+    Read,
+    Shape,
+    Term,
+    compact,
+    first_index,
+    fixed,
+    selection,
+)
 from gibbs_jax.errors import ModelError
 
 T = TypeVar("T")
@@ -93,9 +103,13 @@ class Scope:
             error = self.error(cause, "Check the arguments and their subscripts.")
             raise error if self.is_final else Unsettled(*error.args) from None
 
-    def constant(self, values: float | Shape) -> Fixed:
+    def constant(self, values: float | Shape | np.ndarray) -> Fixed:
         shape = np.shape(values)
         return Fixed(shape, np.asarray(values, float).reshape((1,) * len(self.rows.grid) + shape))
+
+    def axis(self, size: int) -> Fixed:
+        """The subscripts that a blank stands for."""
+        return self.constant(np.arange(1, size + 1) if size > 1 else 1)
 
     def padded(
         self, xs: Iterable[Expression], filler: float | None
@@ -110,7 +124,7 @@ class Scope:
         width = int(lengths[0].max())
         is_own = fixed(np.arange(width) < lengths[0][..., None], (width,))
         if filler is not None:
-            terms[0] = self._known(call, "ifelse", is_own, terms[0], self.constant(filler))
+            terms[0] = self._known("ifelse", is_own, terms[0], self.constant(filler))
         return terms, fixed(lengths[0])
 
     def whole(self, x: Expression, role: str) -> Fixed:
@@ -224,7 +238,7 @@ class Scope:
             cause = f"{x.name} is not defined: it has no elements."
             raise self.error(cause, "Check the data, and the bounds of the loops that define it.")
         terms = [
-            self._axis(array.shape[axis]) if each.term is None else each.term
+            self.axis(array.shape[axis]) if each.term is None else each.term
             for axis, each in enumerate(subscripts)
         ]
         for own in (each.lengths for each in subscripts if each.lengths is not None):
@@ -232,9 +246,6 @@ class Scope:
                 raise Ragged(own)
             lengths.append(own)
         return terms
-
-    def _axis(self, size: int) -> Fixed:
-        return self.constant(np.arange(1, size + 1) if size > 1 else 1)  # type: ignore[arg-type]
 
     def _extent(self, x: Call) -> Term:
         (node,) = x.arguments
@@ -293,7 +304,7 @@ class Scope:
         array, grid = self.arrays[x.name], len(self.rows.grid)
         loose = [axis for axis, term in enumerate(terms) if not isinstance(term, Fixed)]
         whole = [
-            term if isinstance(term, Fixed) else self.constant(np.arange(1, size + 1))  # type: ignore[arg-type]
+            term if isinstance(term, Fixed) else self.constant(np.arange(1, size + 1))
             for term, size in zip(terms, array.shape, strict=True)
         ]
         table, is_defined, _ = self._elements(x, whole)
@@ -326,16 +337,16 @@ class Scope:
         if x.name in _PADDING and len(x.arguments) == 1 + (x.name == "inprod"):
             terms, counts = self.padded(x.arguments, _PADDING[x.name])
             if counts is not None and x.name == "mean":
-                return call("/", self._known(call, "sum", *terms), counts)
+                return call("/", self._known("sum", *terms), counts)
         else:
             terms = [
                 self.term(part, lengths if x.name in ELEMENTWISE else None) for part in x.arguments
             ]
-        return self._known(_apply, x.name, *terms)
+        return self._known(x.name, *terms)
 
-    def _known(self, apply: Callable[..., Term], name: str, *terms: Term) -> Term:
+    def _known(self, name: str, *terms: Term) -> Term:
         """A function's term, which is NaN in each row where an argument is not known yet."""
-        found = apply(name, *terms)
+        found = call(name, *terms) if name in FUNCTIONS else LAW_FUNCTIONS[name](*terms)
         if self.is_final or not isinstance(found, Fixed):
             return found
         values, grid = found.values, len(self.rows.grid)
@@ -346,14 +357,6 @@ class Scope:
                     rows.reshape(rows.shape + (1,) * len(found.shape)), np.nan, values
                 )
         return Fixed(found.shape, values)
-
-
-def _apply(name: str, *terms: Term) -> Term:
-    return call(name, *terms) if name in FUNCTIONS else LAW_FUNCTIONS[name](*terms)
-
-
-def first_index(flags: np.ndarray) -> Shape:
-    return tuple(map(int, np.unravel_index(np.argmax(flags), np.shape(flags))))
 
 
 def _at(places: list[np.ndarray], flags: np.ndarray) -> list[float]:

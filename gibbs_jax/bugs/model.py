@@ -63,7 +63,7 @@ class Model:
             if (
                 (name in drawn or is_small)
                 and not is_response
-                and np.any(graph.owners[array.ids] != NO_PIECE)
+                and graph.owners_of(array.ids) != [NO_PIECE]
             ):
                 kept.append(name)
         return kept
@@ -82,7 +82,7 @@ class Model:
         compiled, parts = self._compiled(data)[0], {}
         for number, name in compiled.sites.items():
             piece = compiled.graph.pieces[number]
-            array = compiled.graph.arrays[piece.relation.target.name]
+            array = piece.array
             if piece.kind != Kind.CONSTRAINT:
                 places, origin = piece.ids - array.first, piece.law.origin if piece.law else 0
                 shape, rank = array.shown_shape, len(piece.shape)
@@ -145,9 +145,7 @@ def _digest(values: Any) -> bytes:
 def _results(block: Compiled, data: Mapping[str, Any]) -> dict[str, Any]:
     """What a data block makes. Its random draws are the same every time."""
     found = {name: x.values.reshape(x.shown_shape) for name, x in block.nodes.items()}
-    left = [
-        name for name, x in block.nodes.items() if np.any(block.graph.owners[x.ids] != NO_PIECE)
-    ]
+    left = [name for name, x in block.nodes.items() if block.graph.owners_of(x.ids) != [NO_PIECE]]
     if not left:
         return found
 

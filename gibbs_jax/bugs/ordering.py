@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Sequence
+from graphlib import TopologicalSorter
 
 import numpy as np
 
@@ -25,21 +26,16 @@ def ordered_groups(parents: Sequence[Collection[int]]) -> list[list[int]]:
     groups: dict[int, list[int]] = {}
     for vertex, label in enumerate(labels):
         groups.setdefault(label, []).append(vertex)
-    needs = {
-        label: {labels[p] for k in own for p in parents[k]} - {label}
-        for label, own in groups.items()
-    }
-    users: dict[int, list[int]] = {label: [] for label in groups}
-    for label, own in needs.items():
-        for parent in own:
-            users[parent].append(label)
-    ready, order = [own for label, own in groups.items() if not needs[label]], []
-    while ready:
+    sorter = TopologicalSorter[int]()
+    for label, own in groups.items():
+        sorter.add(label, *{labels[p] for k in own for p in parents[k]} - {label})
+    sorter.prepare()
+    ready, order = list[list[int]](), []
+    while sorter.is_active():
+        for label in sorter.get_ready():
+            heapq.heappush(ready, groups[label])
         order.append(heapq.heappop(ready))
-        for user in users[done := labels[order[-1][0]]]:
-            needs[user].remove(done)
-            if not needs[user]:
-                heapq.heappush(ready, groups[user])
+        sorter.done(labels[order[-1][0]])
     return order
 
 

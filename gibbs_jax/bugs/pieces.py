@@ -18,6 +18,7 @@ from gibbs_jax.bugs.terms import (
     Selection,
     Shape,
     Term,
+    first_index,
     fixed,
     picked,
     selected,
@@ -44,6 +45,7 @@ class Piece:
     """Some rows of a relation.
 
     Attributes:
+        array: That of the relation's target.
         ids: The numbers of its targets, with the whole grid and then the `shape` of one value.
         value: What is computed, or else what is observed.
         low, high: The bounds of a truncation, which it includes.
@@ -52,6 +54,7 @@ class Piece:
 
     kind: Kind
     relation: Relation
+    array: NodeArray
     ids: np.ndarray
     shape: Shape = ()
     value: Term | None = None
@@ -77,6 +80,20 @@ class Piece:
     def reads(self) -> list[Read]:
         return [x for term in self.terms for x in within(term) if isinstance(x, Read)]
 
+    def element(self, flags: np.ndarray | None = None) -> str:
+        """The name of its targets, or of those in the first row that is flagged."""
+        row = () if flags is None else first_index(flags)[: len(self.grid)]
+        return self.array.span(np.asarray(self.ids[row]))
+
+    def error(self, cause: str, remedy: str, flags: np.ndarray | None = None) -> ModelError:
+        return self.relation.error(cause, remedy, self.element(flags))
+
+    def restated(
+        self, kind: Kind, ids: np.ndarray, value: Term, deviance: float | None = 0.0
+    ) -> Piece:
+        """Another piece of the same relation, with no law."""
+        return Piece(kind, self.relation, self.array, ids, value.shape, value, deviance=deviance)
+
     def mapped(self, change: Callable[[Term], Term]) -> Piece:
         value, low, high = (x and change(x) for x in (self.value, self.low, self.high))
         parameters = tuple(map(change, self.parameters))
@@ -95,6 +112,11 @@ class Piece:
         for label in np.unique(labels):
             yield label, self.where(labels == label)
 
+    def by_bounds(self, has_low: np.ndarray | bool, has_high: np.ndarray | bool) -> Iterator[Piece]:
+        """Its rows in pieces, each with only the bounds that they are said to have."""
+        for sides, x in self.split(np.asarray(has_low + 2 * has_high)):
+            yield replace(x, low=x.low if sides & 1 else None, high=x.high if sides & 2 else None)
+
 
 class Graph:
     """The pieces of a model, and for each element its value, or else where that comes from."""
@@ -112,6 +134,10 @@ class Graph:
     def owners_of(self, ids: np.ndarray) -> list[int]:
         owners = self.owners[ids]
         return [int(owners.flat[0])] if owners.min() == owners.max() else np.unique(owners).tolist()
+
+    def laws_of(self, ids: np.ndarray) -> list[Law | None]:
+        """Of the owners of some elements. Data and logical nodes have None."""
+        return [None if k == NO_PIECE else self.pieces[k].law for k in self.owners_of(ids)]
 
     def parents(self, piece: Piece) -> set[int]:
         return {k for read in piece.reads() for k in self.owners_of(read.ids)} - {NO_PIECE}
@@ -139,26 +165,10 @@ class Graph:
                 term = selected(piece.value, rows, term.ids.ndim)
         return term
 
-    def element(self, piece: Piece, flags: np.ndarray | None = None) -> str:
-        """The name of a piece's target in the first row that is flagged."""
-        return element(self.arrays[piece.relation.target.name], piece, flags)
 
-    def error(
-        self, piece: Piece, cause: str, remedy: str, flags: np.ndarray | None = None
-    ) -> ModelError:
-        return piece.relation.error(cause, remedy, self.element(piece, flags))
-
-
-def element(array: NodeArray, piece: Piece, flags: np.ndarray | None) -> str:
-    if flags is None:
-        return array.span(piece.ids)
-    row = np.unravel_index(np.argmax(flags), np.shape(flags))[: len(piece.grid)]
-    return array.span(np.asarray(piece.ids[row]))
-
-
-def aligned(piece: Piece, array: NodeArray) -> Piece:
+def aligned(piece: Piece) -> Piece:
     """A piece that covers its array, with its rows laid out as the array is, if they can be."""
-    ids = array.ids
+    ids = piece.array.ids
     grid = ids.shape[: ids.ndim - len(piece.shape)]
     if piece.ids.size != ids.size or grid + piece.shape != ids.shape:
         return piece
@@ -175,7 +185,7 @@ def merged(pieces: Sequence[Piece]) -> list[Piece]:
     for piece in pieces:
         is_plain = piece.kind == Kind.LATENT and all(isinstance(x, Fixed) for x in piece.terms)
         shapes = [x and x.shape for x in (*piece.parameters, piece.low, piece.high)]
-        key = piece.relation.target.name, piece.law, *shapes
+        key = piece.array, piece.law, *shapes
         groups.setdefault(key if is_plain and not piece.shape else piece, []).append(piece)
     return [group[0] if len(group) == 1 else _joined(group) for group in groups.values()]
 

@@ -16,10 +16,10 @@ import numpy as np
 from gibbs_jax.bugs.arrays import NodeArray, Rows
 from gibbs_jax.bugs.functions import Misuse
 from gibbs_jax.bugs.laws import LAWS, Law
-from gibbs_jax.bugs.lowering import Ragged, Scope, Unsettled, by_length, first_index, nearest
+from gibbs_jax.bugs.lowering import Ragged, Scope, Unsettled, by_length, nearest
 from gibbs_jax.bugs.ordering import ordered_groups
 from gibbs_jax.bugs.syntax import Call, Relation, text
-from gibbs_jax.bugs.terms import Fixed, Shape, without_ones
+from gibbs_jax.bugs.terms import Fixed, Shape, first_index, without_ones
 from gibbs_jax.errors import ModelError
 
 # These are functions unless they are observed.
@@ -85,8 +85,7 @@ def targets(scope: Scope, shape: Shape | None) -> list[np.ndarray]:
         if lengths is not None:
             raise Ragged(lengths)
         if term is None:
-            size = array.shape[axis] if array.is_rigid else left[0] if left else 1
-            term = scope.constant(np.arange(1, size + 1) if size > 1 else 1)  # type: ignore[arg-type]
+            term = scope.axis(array.shape[axis] if array.is_rigid else left[0] if left else 1)
         elif not isinstance(term, Fixed) or np.isnan(term.values).any():
             term = scope.whole(written[axis], "the subscript")  # type: ignore[arg-type]
         terms.append(term)

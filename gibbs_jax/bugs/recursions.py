@@ -15,10 +15,14 @@ MAX_UNROLLED = 12  # pieces. A longer recursion through <- is a scan.
 
 
 class Step(NamedTuple):
-    """Pieces to be worked out together. Those of a scan come with each row's step."""
+    """Pieces to be worked out together. Those of a scan come with each row's step.
+
+    A latent piece that depends on itself comes twice: ahead for its value, and later for its law.
+    """
 
     numbers: list[int]
     times: list[np.ndarray] | None = None
+    is_ahead: bool = False
 
 
 class _Rows:
@@ -75,7 +79,7 @@ def check_cycles(graph: Graph) -> None:
         for vertex in cycle[:6]:
             piece = rows.pieces[member := rows.member[vertex]]
             flags = rows.by_piece(np.arange(rows.size) == vertex)[member]
-            names.append((graph.element(piece, flags), piece.relation))
+            names.append((piece.element(flags), piece.relation))
         others = ", ".join(f"{name} (line {own.line})" for name, own in names[1:])
         through = f", through {others}{' and more' * (len(cycle) > 6)}" if others else ""
         remedy = "Relations are no assignments: give each new value a node of its own."
@@ -107,7 +111,7 @@ def with_short_ones_unrolled(graph: Graph) -> Graph:
     parts: dict[Piece, list[Piece]] = {}
     for numbers, is_loop in _among_logical(graph, list(range(len(graph.pieces)))):
         if is_loop:
-            numbers, times = _timed(graph, numbers)
+            numbers, times, _ = _timed(graph, numbers)
             assert times is not None
             if sum(len(np.unique(x)) for x in times) <= max(MAX_UNROLLED, 2 * len(numbers)):
                 for piece, own in zip((graph.pieces[k] for k in numbers), times, strict=True):
@@ -117,7 +121,6 @@ def with_short_ones_unrolled(graph: Graph) -> Graph:
 
 
 def schedule(graph: Graph) -> list[Step]:
-    """A latent piece that depends on itself comes twice: for its value, and later for its law."""
     steps = []
     for numbers, is_loop in _loops([graph.parents(piece) for piece in graph.pieces]):
         if not is_loop:
@@ -127,5 +130,5 @@ def schedule(graph: Graph) -> list[Step]:
         logical = [
             _timed(graph, x) if loops else Step(x) for x, loops in _among_logical(graph, numbers)
         ]
-        steps += [*latent, *logical, *latent]
+        steps += [*(x._replace(is_ahead=True) for x in latent), *logical, *latent]
     return steps

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gibbs_jax.bugs.facts import Identities, Knowledge
 from gibbs_jax.bugs.functions import applied, call, elementwise
-from gibbs_jax.bugs.idioms import constraint
-from gibbs_jax.bugs.pieces import NO_PIECE, Graph, Kind, Piece
+from gibbs_jax.bugs.idioms import all_of, constraint
+from gibbs_jax.bugs.pieces import Graph, Kind, Piece
 from gibbs_jax.bugs.recursions import Step
 from gibbs_jax.bugs.terms import Apply, Fixed, Function, Lookup, Read, Term, is_call, selected
 
@@ -34,13 +34,12 @@ _IF_VALID = Function(
 def refine(graph: Graph, steps: list[Step]) -> None:
     """Changes the pieces in place, and adds any constraints to the pieces and the steps."""
     refiner = _Refiner(graph)
-    last = {step.numbers[0]: k for k, step in enumerate(steps)}
-    for k, step in enumerate(steps):
-        for number in step.numbers:
-            if last[step.numbers[0]] == k:
+    for numbers, times, is_ahead in steps:
+        for number in numbers:
+            if not is_ahead:
                 graph.pieces[number] = refiner.piece(graph.pieces[number])
-            refiner.learn(number, step.times is not None)
-            if last[step.numbers[0]] != k or step.times is not None:
+            refiner.learn(number, times is not None)
+            if is_ahead or times is not None:
                 refiner.facts.forget_terms()  # They were asked about before their parents.
     for piece in refiner.constraints:
         steps.append(Step([len(graph.pieces)]))
@@ -70,22 +69,18 @@ class _Refiner:
 
     def piece(self, piece: Piece) -> Piece:
         piece = piece.mapped(lambda term: self._term(term, piece))
-        if piece.law is not None:
-            piece = replace(piece, parameters=tuple(map(self.plain.resolved, piece.parameters)))
+        if piece.law is None:
+            return piece
+        parameters = [self.plain.resolved(x) for x in piece.parameters]
         if _has_weights(piece):
-            weights, *others = piece.parameters
-            piece = replace(piece, parameters=(self._shares(weights), *others))
-        if piece.law is not None and piece.law.name in ("dbern", "dbin"):
-            chance, *others = piece.parameters
-            facts = self.facts.of(chance)
+            parameters[0] = self._shares(parameters[0])
+        elif piece.law.name in ("dbern", "dbin"):
+            facts = self.facts.of(parameters[0])
             if facts.is_random and (facts.low, facts.high) == (-np.inf, np.inf):
-                chance = elementwise(Function("rounded", _rounded), chance)
-                piece = replace(piece, parameters=(chance, *others))
-        is_count = piece.law is not None and piece.law.name == "dnegbin"
-        if is_count and self.facts.of(size := piece.parameters[1]).jumps:
-            certain = (elementwise(_ONE_AT_ZERO, x, size) for x in piece.parameters)
-            piece = replace(piece, parameters=tuple(certain))
-        return piece
+                parameters[0] = elementwise(Function("rounded", _rounded), parameters[0])
+        elif piece.law.name == "dnegbin" and self.facts.of(size := parameters[1]).jumps:
+            parameters = [elementwise(_ONE_AT_ZERO, x, size) for x in parameters]
+        return replace(piece, parameters=tuple(parameters))
 
     def _term(self, term: Term, piece: Piece) -> Term:
         if isinstance(term, Fixed | Read):
@@ -145,7 +140,7 @@ class _Refiner:
                     f"in {term.node}, a subscript takes values from {facts.low:g} to "
                     f"{facts.high:g}, which is out of the range from 1 to {size}."
                 )
-                raise self.graph.error(piece, cause, "Subscripts count from 1: add 1 to a dbern.")
+                raise piece.error(cause, "Subscripts count from 1: add 1 to a dbern.")
             # Traced data are sent beyond the end, where the reader's own check of indices looks.
             clip = partial(_clipped, size=size, stand_in=1 if facts.is_random else size + 1)
             indices[axis] = elementwise(Function("clipped", clip), index)
@@ -153,7 +148,7 @@ class _Refiner:
         if not term.usable.values.all():
             tests.append(Lookup((), (term.usable, *indices), term.usable, term.node))
         if tests:
-            self.constraints.append(constraint(piece, reduce(lambda a, b: call("&&", a, b), tests)))
+            self.constraints.append(constraint(piece, all_of(tests)))
         return replace(term, arguments=(table, *indices))
 
     def _check_defined(self, term: Lookup, piece: Piece, low: int, high: int) -> None:
@@ -161,12 +156,11 @@ class _Refiner:
         is_given = term.usable.values.reshape(-1, term.usable.shape[0]).any(axis=0)
         for place in np.flatnonzero(~is_given[low - 1 : high]) + low:
             cause = f"{term.node} is NA where its subscript is {place}."
-            raise self.graph.error(piece, cause, "Fill it in, or give it a distribution.")
+            raise piece.error(cause, "Fill it in, or give it a distribution.")
 
     def _is_drawn(self, index: Term) -> bool:
         """Whether it is a label that takes every value that its law lists."""
-        owners = self.graph.owners_of(index.ids) if isinstance(index, Read) else [NO_PIECE]
-        laws = (None if k == NO_PIECE else self.graph.pieces[k].law for k in owners)
+        laws = self.graph.laws_of(index.ids) if isinstance(index, Read) else [None]
         return all(law is not None and law.name in ("dbern", "dcat") for law in laws)
 
     def _shares(self, weights: Term, usable: np.ndarray | int = 1) -> Term:

@@ -12,11 +12,10 @@ from gibbs_jax.bugs.arrays import NodeArray, Rows
 from gibbs_jax.bugs.functions import Misuse, ranked
 from gibbs_jax.bugs.laws import Law
 from gibbs_jax.bugs.lowering import Scope, by_length
-from gibbs_jax.bugs.pieces import Kind, Piece, element
+from gibbs_jax.bugs.pieces import Kind, Piece
 from gibbs_jax.bugs.placing import Placed, law_of, targets
 from gibbs_jax.bugs.syntax import Call, text
 from gibbs_jax.bugs.terms import Fixed, Read, Shape, Term, fixed, without_ones
-from gibbs_jax.errors import ModelError
 
 _REMEDY = "Correct the value, or the data that it is made from."
 
@@ -30,7 +29,7 @@ def pieces_of(arrays: Mapping[str, NodeArray], placed: Placed) -> Iterator[Piece
         scope = Scope(arrays, relation, rows, is_final=True)
         flat = np.ravel_multi_index((*targets(scope, placed.shape),), array.shape)
         ids = np.broadcast_to(array.first + flat, rows.grid + placed.shape)
-        piece = Piece(Kind.LOGICAL, relation, ids, placed.shape)
+        piece = Piece(Kind.LOGICAL, relation, array, ids, placed.shape)
         try:
             return [*(_stochastic if relation.is_stochastic else _logical)(scope, piece)]
         except Misuse as misuse:
@@ -59,8 +58,7 @@ def _check_shape(scope: Scope, piece: Piece, shape: Shape) -> None:
 
 
 def _stochastic(scope: Scope, piece: Piece) -> Iterator[Piece]:
-    relation, law = piece.relation, law_of(piece.relation)
-    array = scope.array(relation.target)
+    relation, array, law = piece.relation, piece.array, law_of(piece.relation)
     assert isinstance(relation.right, Call)
     if relation.bounding and (law is None or law.tails is None) and any(relation.bounds):
         raise Misuse("cannot be given bounds")
@@ -72,13 +70,13 @@ def _stochastic(scope: Scope, piece: Piece) -> Iterator[Piece]:
     given = array.given.reshape(-1)[piece.ids - array.first].reshape(*piece.grid, -1)
     if (partly := given.any(-1) & ~given.all(-1)).any():
         remedy = "Give all its elements or none, or write it as a chain of scalar nodes."
-        raise _error(array, piece, "it is partly observed, as JAGS does not allow.", remedy, partly)
+        raise piece.error("it is partly observed, as JAGS does not allow.", remedy, partly)
     for is_given, part in piece.split(given.all(-1)):
         if is_given:
             values = array.values.reshape(-1)[part.ids - array.first]
             value = Read(part.shape, part.ids) if array.traced else fixed(values, part.shape)
             part = replace(part, kind=Kind.OBSERVED, value=value)
-            _check_support(array, part)
+            _check_support(part)
         yield part if is_given or law else replace(part, parameters=())
 
 
@@ -93,21 +91,17 @@ def _with_law(scope: Scope, piece: Piece, law: Law) -> Piece:
     _check_shape(scope, piece, shape)
     low, high = (x and ranked(scope.term(x), 0) for x in relation.bounds)
     ids = piece.ids.reshape(piece.grid + shape)
-    piece = Piece(Kind.LATENT, relation, ids, shape, None, law, tuple(terms), low, high)
-    _check_parameters(scope.array(relation.target), piece, law)
+    piece = Piece(
+        Kind.LATENT, relation, piece.array, ids, shape, None, law, tuple(terms), low, high
+    )
+    _check_parameters(piece, law)
     return piece
 
 
-def _error(
-    array: NodeArray, piece: Piece, cause: str, remedy: str, flags: np.ndarray
-) -> ModelError:
-    return piece.relation.error(cause, remedy, element(array, piece, flags))
-
-
-def _check_parameters(array: NodeArray, piece: Piece, law: Law) -> None:
+def _check_parameters(piece: Piece, law: Law) -> None:
     def check(is_bad: np.ndarray, cause: str) -> None:
         if is_bad.any():
-            raise _error(array, piece, cause, _REMEDY, is_bad)
+            raise piece.error(cause, _REMEDY, is_bad)
 
     for term, own in zip(piece.parameters, law.parameters, strict=True):
         if not isinstance(term, Fixed):
@@ -122,32 +116,25 @@ def _check_parameters(array: NodeArray, piece: Piece, law: Law) -> None:
             is_skew = np.abs(x - x.mT).max((-1, -2)) > 1e-7 * np.abs(x).max((-1, -2))
             is_flat = np.linalg.eigvalsh(x)[..., 0] <= 0
             check(is_skew | is_flat, f"{start} is not symmetric and positive definite.")
-    for low, high in (_ends(piece, law), (_fixed(piece.low, -np.inf), _fixed(piece.high, np.inf))):
+    for low, high in (law.widest_ends(piece.parameters, _span), _bounds(piece)):
         is_empty = np.greater(low, high) if law.is_discrete else np.greater_equal(low, high)
         check(np.asarray(is_empty), "its lower bound is not below its upper.")
 
 
-def _fixed(term: Term | None, otherwise: float) -> np.ndarray | float:
-    return term.values if isinstance(term, Fixed) else otherwise
+def _span(term: Term | None) -> tuple[np.ndarray | float, np.ndarray | float]:
+    return (term.values, term.values) if isinstance(term, Fixed) else (-np.inf, np.inf)
 
 
-def _ends(piece: Piece, law: Law) -> tuple[np.ndarray | float, np.ndarray | float]:
-    """The widest support that the parameters can give."""
-    if law.name == "dcat":
-        return 1, piece.parameters[0].shape[0]
-    low, high = (law.ends(*(_fixed(x, far) for x in piece.parameters)) for far in (-np.inf, np.inf))
-    return low[0], high[1]
+def _bounds(piece: Piece) -> tuple[np.ndarray | float, np.ndarray | float]:
+    return _span(piece.low)[0], _span(piece.high)[1]
 
 
-def _check_support(array: NodeArray, piece: Piece) -> None:
+def _check_support(piece: Piece) -> None:
     if piece.law is None or not isinstance(piece.value, Fixed):
         return
     law, x = piece.law, piece.value.values
-    low, high = _ends(piece, law)
-    low, high = (
-        np.maximum(low, _fixed(piece.low, -np.inf)),
-        np.minimum(high, _fixed(piece.high, np.inf)),
-    )
+    (least, most), bounds = law.widest_ends(piece.parameters, _span), _bounds(piece)
+    low, high = np.maximum(least, bounds[0]), np.minimum(most, bounds[1])
     bad = (x < low) | (x > high) | np.isinf(x) | (law.is_discrete & (x != np.round(x)))
     if bad.any():
         value, *ends = (np.broadcast_to(each, bad.shape)[bad][0] for each in (x, low, high))
@@ -158,9 +145,7 @@ def _check_support(array: NodeArray, piece: Piece) -> None:
         ]
         words = " and ".join(["whole"] * law.is_discrete + limits) or "finite"
         cause = f"it is {value:.15g} in the data, but under {law.name} it must be {words}."
-        raise _error(array, piece, cause, "Correct the value, or write NA if it is missing.", bad)
+        raise piece.error(cause, "Correct the value, or write NA if it is missing.", bad)
     total = piece.parameters[-1] if law.name == "dmulti" else None
     if isinstance(total, Fixed) and (bad := x.sum(-1) != total.values).any():
-        raise _error(
-            array, piece, "its counts do not add up to its number of trials.", _REMEDY, bad
-        )
+        raise piece.error("its counts do not add up to its number of trials.", _REMEDY, bad)

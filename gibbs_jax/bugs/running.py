@@ -53,25 +53,23 @@ class Run(Evaluator):
                 numpyro.deterministic(DEVIANCE, jnp.asarray(self._deviance))
 
     def work_out(self) -> None:
-        steps = self.compiled.steps
-        last = {step.numbers[0]: k for k, step in enumerate(steps)}
-        for k, (numbers, times) in enumerate(steps):
+        for numbers, times, is_ahead in self.compiled.steps:
             number, piece = numbers[0], self.graph.pieces[numbers[0]]
             self._cited.line = piece.relation.place
             if times is not None:
                 self.values |= Scan(self, numbers, times).results()
             elif piece.kind == Kind.TRACED:
-                self.values[number] = self.data[piece.relation.target.name].astype(float)
+                self.values[number] = self.data[piece.array.name].astype(float)
             elif piece.kind == Kind.LOGICAL and piece.value is not None:
                 self.values[number] = self.term(piece.value)
-            elif last[number] != k:
+            elif is_ahead:
                 self.values[number] = self._ahead(number, piece)
             else:
                 try:
                     self._statement(number, piece)
                 except Misuse as misuse:
                     cause = f"{piece.law and piece.law.name} {misuse}."
-                    raise self.graph.error(piece, cause, "Check its parameters.") from None
+                    raise piece.error(cause, "Check its parameters.") from None
 
     def node(self, array: NodeArray) -> Any:
         """A whole array. It holds integers if it can, and NaN where nothing defines it."""
@@ -87,7 +85,7 @@ class Run(Evaluator):
         """The value of a site whose law depends on that value, and so must come later."""
         if self.key is not None:
             cause = "a data block cannot hold a recursion through ~."
-            raise self.graph.error(piece, cause, "Simulate these data beforehand.")
+            raise piece.error(cause, "Simulate these data beforehand.")
         assert piece.law is not None
         flat = dist.ImproperUniform(
             piece.law.widest_support(piece.parameters), piece.grid, piece.shape

@@ -79,6 +79,10 @@ def fixed(values: Any, shape: Shape = ()) -> Fixed:
     return Fixed(shape, compact(values, values.ndim - len(shape)))
 
 
+def first_index(flags: np.ndarray) -> Shape:
+    return tuple(map(int, np.unravel_index(np.argmax(flags), np.shape(flags))))
+
+
 def selection(mask: np.ndarray) -> Selection:
     """The rows that a mask marks: as a grid if they form one, and otherwise as a list."""
     axes = range(mask.ndim)
