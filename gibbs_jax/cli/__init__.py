@@ -33,7 +33,7 @@ float64. If the file has columns that the model does not take, an argument that 
 must be given too, so that a misspelt name cannot drop the observations. `--set y=null` leaves it
 out.
 
-**Outputs** that cannot be written, or that are the data file, the model's file or another output,
+**Outputs** that cannot be written, or that are a file of data, starts or code, or another output,
 are refused before sampling. If one fails later, the others still appear. After a failure or Ctrl-C
 in an output, a fit that is in no file is saved under a name that starts with `gibbs-jax-`, in the
 current, temporary or home folder. `--plots` writes `trace`, `autocorrelation`, `rank`, `pair`,

@@ -13,14 +13,13 @@ import numpy as np
 
 import gibbs_jax as gj
 from gibbs_jax.cli.inputs import Problem, new_data
-from gibbs_jax.cli.messages import FLAGS, tell
+from gibbs_jax.cli.messages import tell
 from gibbs_jax.cli.options import model_parser
 from gibbs_jax.cli.outputs import check_paths, show
 from gibbs_jax.cli.saved import open_fit, with_model
 from gibbs_jax.diagnostics.elements import element_names, over_blocks
 from gibbs_jax.diagnostics.summary import MAX_ROWS, as_cells
 from gibbs_jax.diagnostics.tables import as_plain_text, shortened
-from gibbs_jax.errors import spelled
 from gibbs_jax.interop.tables import as_text_cell
 from gibbs_jax.labels import Labels
 from gibbs_jax.partials import bound_arguments
@@ -88,12 +87,12 @@ def score(options: Namespace) -> int:
             raise ValueError(f"--{name} does not apply to --criterion {options.criterion}.")
     fit, settings = _loaded(options)[0], {"sites": options.sites, "draws": options.draws}
     if options.criterion == "evidence":
-        show(spelled(gj.log_evidence(options.seed, fit).to_text(), FLAGS))
+        show(gj.log_evidence(options.seed, fit).to_text())
     elif options.criterion == "dic":
-        show(spelled(fit.dic(**settings).to_text(), FLAGS))
+        show(fit.dic(**settings).to_text())
     else:
         found = (fit.loo if options.criterion == "loo" else fit.waic)(options.by, **settings)
-        show(spelled(found.to_text(), FLAGS))
+        show(found.to_text())
         columns = {"elpd": found.pointwise, "pareto_k": found.pareto_k, "doubtful": found.doubtful}
         columns = {name: values for name, values in columns.items() if values is not None}
         _write(options.csv, ["unit", *columns], found.units.tolist(), columns.values())
@@ -112,7 +111,7 @@ def compare(options: Namespace) -> int:
         fits[str(path)] = _loaded(Namespace(**vars(options) | model, fit=path))[0]
     settings = {name: getattr(options, name) for name in ("criterion", "by", "sites", "draws")}
     found = gj.compare(fits, **settings)
-    show(spelled(found.to_text(), FLAGS))
+    show(found.to_text())
     frame = found.to_frame()
     _write(options.csv, ["fit", *frame], frame.index, frame.to_numpy().T)
     return 0

@@ -52,6 +52,11 @@ def data_file(options: Namespace) -> Path:
     return models.example_path(options.model) if _is_example(options) else Path(options.data)
 
 
+def program_file(name: str) -> Path | None:
+    """The file that holds a model, unless it is a ready one."""
+    return Path(name) if _is_bugs(name) else model_file(name)
+
+
 def load_model(name: str) -> Model:
     """A ready model's function, or `file.py:function`. A file alone means its function `model`."""
     file = model_file(name)
@@ -121,17 +126,12 @@ def _is_bugs(name: str) -> bool:
 
 def _from_bugs(model: Any, options: Namespace) -> Problem:
     names = sorted(model.names)
-    given, renamed = _checked_arguments(options, names), dict(options.column)
-    _check_known(renamed, names)
-    if options.text:
-        raise ValueError(f"--text does not apply to {options.model}, which takes only numbers.")
-    path = Path(options.data)
+    (given, renamed), path = _numeric_arguments(options, names), Path(options.data)
     data = bugs.read_data(path, encoding=options.encoding, decimal=options.decimal)
     if absent := [column for column in renamed.values() if column not in data]:
         raise ValueError(f"{path} has no column {absent[0]!r}. It has: {', '.join(data)}.")
     data |= {name: data.pop(column) for name, column in renamed.items()} | given
-    if unused := [name for name in data if name not in names]:
-        tell(f"Not used by the model: {', '.join(unused)}.")
+    _print_notes([name for name in data if name not in names])
     return Problem(model, data, _describe({k: x for k, x in data.items() if k in names}))
 
 
@@ -139,10 +139,7 @@ def _plain(model: Model, options: Namespace) -> Problem:
     """A NumPyro model takes the file's columns by name, unless an option gives the argument."""
     parameters = _parameters(model)
     names = [*parameters, *(VARIANCE_GUESS if options.model == "normal" else ())]
-    given, renamed = _checked_arguments(options, names), dict(options.column)
-    _check_known(renamed, names)
-    if options.text:
-        raise ValueError(f"--text does not apply to {options.model}, which takes only numbers.")
+    given, renamed = _numeric_arguments(options, names)
     column_of = {name: renamed.get(name, name) for name in names}
     contents = _read(options, lambda _: dict.fromkeys(column_of.values(), "number"))
     data = {n: contents.values[c] for n, c in column_of.items() if c in contents.values} | given
@@ -158,15 +155,13 @@ def _plain(model: Model, options: Namespace) -> Problem:
             )
     if options.model == "normal":
         data = _example_arguments(options) | _with_variance_prior(data)
-    _print_notes(contents)
+    _print_notes(contents.unused, *contents.notes)
     shown = data if options.model in models.READY else parameters | data
     return Problem(model, data, _describe(shown), contents.rows)
 
 
 def _built(build: Model, options: Namespace) -> Problem:
     """A ready model that is built from a table, and a formula or the name of a column."""
-    import pandas as pd
-
     first, _, *keywords = _parameters(build)
     given = _checked_arguments(options, [first, *keywords])
     for name, column in options.column:
@@ -192,9 +187,8 @@ def _built(build: Model, options: Namespace) -> Problem:
         raise ValueError(f"{_lacking(options, contents.missing[0], contents)} {way_out}".strip())
     if idle := [name for name in options.text if folded(name) not in map(folded, contents.values)]:
         raise ValueError(f"--text {idle[0]}: the model reads only {', '.join(contents.values)}.")
-    rows = _row_numbers(contents, data_file(options))
-    frame = pd.DataFrame(contents.values, pd.Index(rows, name=contents.row_word), copy=False)
-    _print_notes(contents)
+    frame = _as_frame(contents, data_file(options))
+    _print_notes(contents.unused, *contents.notes)
     settings = {name: x for name, x in given.items() if name not in ("priors", "drop_missing")}
     description = ", ".join(filter(None, [what, _describe(settings), f"{len(frame):,} rows read"]))
     roles = wanted([*frame.columns])
@@ -205,49 +199,51 @@ def _built(build: Model, options: Namespace) -> Problem:
 
 def new_data(options: Namespace, problem: Problem, path: Path) -> Any:
     """What a file gives a fitted model to predict for, read as its fitted data were."""
-    import pandas as pd
-
+    if problem.roles is None:
+        return _new_arguments(options, problem, path)
     from gibbs_jax.tables.table import as_text
 
-    model: Any = problem.model
-    notation = options.encoding, options.decimal
-    if problem.roles is None:
-        is_bugs = _is_bugs(options.model or "normal")
-        names = model.names if is_bugs else _parameters(model)
-        column_of = {name: dict(options.column).get(name, name) for name in names}
-        if is_bugs:
-            values = bugs.read_data(path, encoding=options.encoding, decimal=options.decimal)
-            _print_notes(
-                Contents(
-                    values, [], [x for x in values if x not in column_of.values()], [], None, ""
-                )
-            )
-        else:
-            contents = read_data(
-                path, lambda _: dict.fromkeys(column_of.values(), "number"), *notation
-            )
-            values = contents.values
-            _print_notes(contents)
-        if not (found := {name: values[x] for name, x in column_of.items() if x in values}):
-            raise ValueError(
-                f"{path} has none of the model's arguments: {', '.join(sorted(names))}."
-            )
-        # A table can give a size or another scalar only as a constant column.
-        scalars = (x for x in found if np.ndim(problem.data.get(x, [])) == 0 < np.ndim(found[x]))
-        return found | {x: np.ravel(found[x])[0].item() for x in scalars if not np.ptp(found[x])}
     if models.READY[options.model].kind != "formula":
         raise ValueError("Only regressions take new rows. To forecast, add empty rows and refit.")
-    roles = {name: problem.roles[name] for name in model.columns or problem.roles}
-    contents = read_data(path, lambda _: roles, *notation)
-    _print_notes(contents)
+    assert isinstance(problem.model, models.ReadyModel)
+    roles = {name: problem.roles[name] for name in problem.model.columns or problem.roles}
+    contents = read_data(path, lambda _: roles, options.encoding, options.decimal)
+    _print_notes(contents.unused, *contents.notes)
     if not contents.values:
         raise ValueError(f"{path} has none of the model's columns: {', '.join(roles)}.")
-    index = pd.Index(_row_numbers(contents, path), name=contents.row_word)
-    frame = pd.DataFrame(contents.values, index, copy=False)
+    frame = _as_frame(contents, path)
     for name in frame:  # A few rows may hold only those levels that look like numbers.
         if roles[name] == "category" and frame[name].dtype.kind != "O":
             frame[name] = frame[name].map(as_text, na_action="ignore").astype("category")
     return frame
+
+
+def _new_arguments(options: Namespace, problem: Problem, path: Path) -> dict[str, Any]:
+    model: Any = problem.model
+    is_bugs = _is_bugs(options.model or "normal")
+    names = model.names if is_bugs else _parameters(model)
+    column_of = {name: dict(options.column).get(name, name) for name in names}
+    roles: dict[str, Role] = dict.fromkeys(column_of.values(), "number")
+    if is_bugs:
+        values = bugs.read_data(path, encoding=options.encoding, decimal=options.decimal)
+        _print_notes([name for name in values if name not in roles])
+    else:
+        contents = read_data(path, lambda _: roles, options.encoding, options.decimal)
+        values = contents.values
+        _print_notes(contents.unused, *contents.notes)
+    if not (found := {name: values[x] for name, x in column_of.items() if x in values}):
+        raise ValueError(f"{path} has none of the model's arguments: {', '.join(sorted(names))}.")
+    # A table can give a size or another scalar only as a constant column.
+    scalars = (x for x in found if np.ndim(problem.data.get(x, [])) == 0 < np.ndim(found[x]))
+    return found | {x: np.ravel(found[x])[0].item() for x in scalars if not np.ptp(found[x])}
+
+
+def _as_frame(contents: Contents, path: Path) -> Any:
+    """Its index numbers the rows as the file does."""
+    import pandas as pd
+
+    index = pd.Index(_row_numbers(contents, path), name=contents.row_word)
+    return pd.DataFrame(contents.values, index, copy=False)
 
 
 def _row_numbers(contents: Contents, path: Path) -> np.ndarray:
@@ -288,6 +284,17 @@ def _checked_arguments(options: Namespace, names: list[str]) -> dict[str, Any]:
     return given | {n: from_json(n, x) if isinstance(x, list) else x for n, x in options.set}
 
 
+def _numeric_arguments(
+    options: Namespace, names: list[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """For a model that takes only numbers, the arguments that flags give, and that they rename."""
+    given, renamed = _checked_arguments(options, names), dict(options.column)
+    _check_known(renamed, names)
+    if options.text:
+        raise ValueError(f"--text does not apply to {options.model}, which takes only numbers.")
+    return given, renamed
+
+
 def _check_known(given: Mapping[str, Any], names: list[str]) -> None:
     if unknown := [name for name in given if name not in names]:
         raise ValueError(f"The model has no argument {unknown[0]!r}. It takes {', '.join(names)}.")
@@ -304,10 +311,10 @@ def _lacking(options: Namespace, column: str, contents: Contents) -> str:
     return f"{data_file(options)} has no column {column!r}. It has: {present}."
 
 
-def _print_notes(contents: Contents) -> None:
-    if contents.unused:
-        tell(f"Not used by the model: {', '.join(contents.unused)}.")
-    for note in contents.notes:
+def _print_notes(unused: list[str], *notes: str) -> None:
+    if unused:
+        tell(f"Not used by the model: {', '.join(unused)}.")
+    for note in notes:
         tell(note)
 
 

@@ -96,7 +96,7 @@ MODEL_OPTIONS: dict[str, tuple[Callable[[str], Any], str, str]] = {
 }
 REPEATED: dict[str, Any] = {"action": "append", "default": []}
 SITES: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "SITE,..."}
-FILES = ("save", "checkpoint", "coda", "plots", "new", "minus")  # Only some commands have these.
+FILES = ("save", "checkpoint", "coda", "plots", "new", "minus", "inits")  # of only some commands
 TRUST = "run the model and read the data that FIT names, which is safe only for your own files"
 
 
@@ -139,16 +139,8 @@ def parser() -> ArgumentParser:
     _add_sampling(sample)
     _add_output(sample, "write the fit there, for the other commands")
 
-    summary = command(
-        "summary", "FIT [MODEL [DATA]] [options]", "summarise, plot or export a saved fit"
-    )
-    extend = command(
-        "extend", "FIT [MODEL [DATA]] [options]", "add draws to a saved fit", EXIT_STATUS
-    )
-    for each in (summary, extend):
-        each.add_argument("fit", type=_path, metavar="FIT", help="from --save or --checkpoint")
-        _add_model(each, optional=True)
-        each.add_argument("--trust", action="store_true", help=TRUST)
+    summary = _on_fit(command, "summary", "summarise, plot or export a saved fit")
+    extend = _on_fit(command, "extend", "add draws to a saved fit", EXIT_STATUS)
     extend.add_argument(
         "--draws",
         type=_whole(1),
@@ -174,14 +166,19 @@ def model_parser() -> ArgumentParser:
     return words
 
 
+def _on_fit(command: Callable[..., ArgumentParser], name: str, *words: str) -> ArgumentParser:
+    found = command(name, "FIT [MODEL [DATA]] [options]", *words)
+    found.add_argument("fit", type=_path, metavar="FIT", help="from --save or --checkpoint")
+    _add_model(found, optional=True)
+    found.add_argument("--trust", action="store_true", help=TRUST)
+    return found
+
+
 def _add_conclusions(command: Callable[..., ArgumentParser]) -> None:
-    one = "FIT [MODEL [DATA]] [options]"
-    predict = command("predict", one, "predict from a saved fit, for its own data or new data")
-    score = command("score", one, "give a saved fit's LOO, WAIC, DIC or evidence")
+    predict = _on_fit(command, "predict", "predict from a saved fit, for its own data or new data")
+    score = _on_fit(command, "score", "give a saved fit's LOO, WAIC, DIC or evidence")
     compare = command("compare", "FIT FIT... [options]", "rank saved fits of the same data")
-    for each in (predict, score):
-        each.add_argument("fit", type=_path, metavar="FIT", help="from --save or --checkpoint")
-        _add_model(each, optional=True)
+    compare.add_argument("--trust", action="store_true", help=TRUST)
     compare.add_argument("fits", type=_path, nargs="+", metavar="FIT", help="from --save")
     compare.add_argument(
         "--model",
@@ -210,7 +207,6 @@ def _add_conclusions(command: Callable[..., ArgumentParser]) -> None:
         (compare, "that count as data", "the table"),
     ]:
         add = each.add_argument
-        add("--trust", action="store_true", help=TRUST)
         add("--sites", **SITES, help=f"the sites {sites} (default: the observed ones)")
         add("--draws", type=_whole(1), metavar="N", help="use about this many of all the draws")
         add("--csv", type=_path, metavar="FILE", help=f"write {table} as CSV")

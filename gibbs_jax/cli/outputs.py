@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gibbs_jax as gj
-from gibbs_jax.cli.inputs import data_file
+from gibbs_jax.cli.inputs import data_file, program_file
 from gibbs_jax.cli.messages import BAD_INPUT, FLAGS, INTERRUPTED, explained, tell
-from gibbs_jax.cli.options import model_file
 from gibbs_jax.diagnostics import plot_path
 from gibbs_jax.diagnostics.plots import KINDS
-from gibbs_jax.errors import spelled
+from gibbs_jax.errors import Message, spelled
 from gibbs_jax.host import finishing
 from gibbs_jax.storage.atomic import check_writable, replacing
 
@@ -97,13 +96,13 @@ def _summary(fit: "gj.Fit", options: Namespace) -> str:
     is_stored = fit.draws or not fit.running
     tables: list[Any] = [fit.summary(options.sites, relabel=options.relabel)] if is_stored else []
     tables += [fit.running] if fit.running else []
-    texts = (x.to_text(max_rows=None) if options.all_rows else x.to_text() for x in tables)
-    return "\n\n".join(spelled(text, FLAGS) for text in texts)
+    texts = [x.to_text(max_rows=None) if options.all_rows else x.to_text() for x in tables]
+    return Message.lines(texts, "\n\n")
 
 
 def show(text: str) -> None:
     try:
-        print(text, flush=True)
+        print(spelled(text, FLAGS), flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has what it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -159,7 +158,8 @@ def _rescue(fit: "gj.Fit") -> None:
 def check_paths(options: Namespace, chains: int) -> None:
     inputs = {
         "the data file": options.data and data_file(options),
-        "the model's file": options.model and model_file(options.model),
+        "the model's file": options.model and program_file(options.model),
+        "the file of --inits": options.inits,
         "FIT": options.fit,
         "the file of --new": options.new,
         "the file of --minus": options.minus,

@@ -155,6 +155,16 @@ def test_outputs_that_cannot_or_must_not_be_written_stop_the_run(
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.parametrize("name", ["rate.bug", "inits.R"])
+def test_no_output_replaces_a_bugs_program_or_its_starts(command, monkeypatch, tmp_path, name):
+    monkeypatch.setitem(vars(gj), "sample", lambda *_, **__: pytest.fail("It sampled."))
+    (tmp_path / "rate.bug").write_text("model { rate ~ dexp(1); y ~ dpois(rate) }")
+    (tmp_path / "inits.R").write_text("rate <- 1")
+    (tmp_path / "y.R").write_text("y <- 3")
+    status, _, err = command(f"sample rate.bug y.R --inits inits.R --csv {name}")
+    assert status == 2 and f"--csv would write {name}" in err
+
+
 @pytest.mark.parametrize(
     ("method", "outputs", "files"),
     [
