@@ -30,32 +30,6 @@ if TYPE_CHECKING:
     from gibbs_jax.models._series import local_level as local_level
 
 
-# Names load on first use: the catalogue needs no JAX, and only regressions need formulas.
-_HOME = {
-    "ReadyModel": "_ready",
-    "censored": "_regression",
-    "change_point": "_series",
-    "columns": "_formula",
-    "hmm": "_components",
-    "horseshoe": "_regression",
-    "linear": "_regression",
-    "local_level": "_series",
-    "logistic": "_regression",
-    "mixture": "_components",
-    "multinomial": "_regression",
-    "negative_binomial": "_regression",
-    "normal": "_normal",
-    "ordinal": "_regression",
-    "poisson": "_regression",
-    "probit": "_regression",
-    "robust": "_regression",
-    "spike_slab": "_regression",
-    "variance_prior": "_normal",
-}
-
-__all__ = ["READY", "example_path", *_HOME]
-
-
 class Ready(NamedTuple):
     """One ready model, whose function in `gj.models` has the same name.
 
@@ -121,6 +95,20 @@ READY = {
     "change_point": Ready("series", "One change in the mean of a series", {"y": "output"}),
     "local_level": Ready("series", "A random walk observed with noise", {"y": "reading"}),
 }
+
+# Names load on first use: the catalogue needs no JAX, and only regressions need formulas.
+_HOME = {name: "_regression" for name, ready in READY.items() if ready.kind == "formula"} | {
+    "ReadyModel": "_ready",
+    "change_point": "_series",
+    "columns": "_formula",
+    "hmm": "_components",
+    "local_level": "_series",
+    "mixture": "_components",
+    "normal": "_normal",
+    "variance_prior": "_normal",
+}
+
+__all__ = ["READY", "example_path", *sorted(_HOME)]
 
 
 def example_path(name: str) -> Path:

@@ -125,7 +125,9 @@ class Encoder:
         if isinstance(error.__cause__, NameError):
             names = ", ".join(sorted([*FUNCTIONS, "bs", "center", "cr", "exp", "poly", "scale"]))
             return f" The functions include {names}, and NumPy's, such as np.tanh."
-        text = [name for name in self.levels if self.formula.alias(name) in str(error)]
+        words = (name for name, levels in self.levels.items() if levels.dtype.kind == "O")
+        called = (name for name in words if {*self._uses(name)} != {self.formula.alias(name)})
+        text = [name for name in called if self._computed_with(name) and not self._compared(name)]
         return f" Column {text[0]!r} holds text, not numbers." if text else ""
 
     def references(self) -> list[str]:

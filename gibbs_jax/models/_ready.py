@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,26 +23,14 @@ from numpyro.distributions import Distribution, constraints
 from gibbs_jax.errors import Message
 from gibbs_jax.labels import Labels, listed
 
+if TYPE_CHECKING:
+    from gibbs_jax.models._building import Regression
+
 ROUNDING = 1e3 * np.finfo(float).eps  # A column must stand this far clear of its rounding error.
 
 WIDTH = 2.5  # The sd of a default normal prior, in units of the data's own spread.
 
 Given = Mapping[str, Distribution | str] | None
-
-
-class Rows(Protocol):
-    """What a regression has learnt from its table."""
-
-    columns: tuple[str, ...]
-    levels: tuple[str, ...]
-
-    def groupings(self) -> dict[str, np.ndarray]: ...
-
-    def arguments(self, data: Any, new_levels: bool, groups: bool) -> dict[str, Any]: ...
-
-    def unseen(self, data: Any) -> dict[str, set[tuple[str, ...]]]: ...
-
-    def as_saved(self, priors: Mapping[str, str]) -> ReadyModel | None: ...
 
 
 class ReadyModel(functools.partial):
@@ -60,7 +48,7 @@ class ReadyModel(functools.partial):
     notes: tuple[str, ...] = ()
     keep: tuple[str, ...] | None = None
     _labels = Labels()
-    _rows: Rows | None = None
+    _rows: Regression | None = None
 
     def labels(self, **data: Any) -> Labels:
         return self._labels
