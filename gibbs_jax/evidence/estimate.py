@@ -16,7 +16,7 @@ from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Key
 from gibbs_jax.errors import ConvergenceWarning, Message
 from gibbs_jax.evidence.bridge import Gaussian, Mass, bridge, find_regions
-from gibbs_jax.evidence.reduced import PURPOSE, Reduced
+from gibbs_jax.evidence.reduced import Reduced
 from gibbs_jax.evidence.symmetry import Points, Symmetry, some_of, symmetries
 from gibbs_jax.labels import listed
 from gibbs_jax.predictive.replay import Replay, replay_of, spaced
@@ -26,6 +26,7 @@ from gibbs_jax.reading.arguments import arguments_for
 from gibbs_jax.sampling import sample
 from gibbs_jax.storage.record import Record
 
+PURPOSE = "the evidence"
 LEAST_DRAWS, MOST_DRAWS = 200, 20_000  # In each half.
 DRAWS_PER_DIMENSION = 8
 MAX_ERROR = 0.3  # Beyond it, too few draws overlap for the error itself to be known.
@@ -87,7 +88,7 @@ def log_evidence(
     if function is None:
         raise ValueError("The evidence needs a model, which a hand-written sampler does not have.")
     with jax.enable_x64(True):
-        reduced = Reduced(Replay(function, arguments_for(function, given), whole=True))
+        reduced = Reduced(Replay(function, arguments_for(function, given), PURPOSE, whole=True))
     length = max(1000, 3 * DRAWS_PER_DIMENSION * sum(site.size for site in reduced.sites))
     keep = [site.name for site in reduced.sites]
     settings: dict[str, Any] = {"keep": keep, "num_samples": length, "progress": False, **options}

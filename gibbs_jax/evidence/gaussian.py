@@ -61,7 +61,6 @@ class GaussianMarginal:
         sites: Sequence[Site],
         draws: Mapping[str, np.ndarray],
         count: int,
-        purpose: str,
     ) -> None:
         replay, (form, update) = dependence.replay, block
         absorbed = {*update.absorbed(replay.model.terms)}
@@ -79,11 +78,11 @@ class GaussianMarginal:
             direction = 1.0 * (jnp.arange(form.size) == element)[None]
             return [form.precision_times(env_of(values), direction)[0], form.linear(env_of(values))]
 
-        self._evaluator = Evaluator(replay, graph.trace(total, variables), draws, purpose, CHUNK)
+        self._evaluator = Evaluator(replay, graph.trace(total, variables), draws, CHUNK)
         self._constant, self.work = 0.0, len(dependence.active)
         element = graph.variable(jax.ShapeDtypeStruct((), np.int64))
         nodes = graph.trace(derivatives, variables, element)
-        columns = Evaluator(replay, nodes, draws, purpose, min(CHUNK, form.size), each=element)
+        columns = Evaluator(replay, nodes, draws, min(CHUNK, form.size), each=element)
 
         def exact(row: int) -> float:
             precision, elements = np.empty((form.size, form.size)), np.arange(form.size)

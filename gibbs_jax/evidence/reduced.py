@@ -18,7 +18,6 @@ from gibbs_jax.predictive.sums import MAX_PATTERNS, can_be_summed
 from gibbs_jax.problem.coordinates import Coordinates
 from gibbs_jax.problem.problem import dimension
 
-PURPOSE = "the evidence"
 TOLERANCE = 0.001  # Of the quadrature.
 LEAST_BLOCKS = 4  # Fewer integrals than these are no easier than the rest of the problem.
 CHEAP_DIMENSION = 2  # Of each integral. Larger ones pay only where the rest has many dimensions:
@@ -69,9 +68,9 @@ class Reduced:
         """Compile the density, as finely as `count` draws of the posterior need."""
         draws, rows = {name: x[None] for name, x in points.items()}, np.arange(count)
         self._marginal: Marginal | GaussianMarginal = (
-            GaussianMarginal(self._dependence, self._block, self.sites, draws, count, PURPOSE)
+            GaussianMarginal(self._dependence, self._block, self.sites, draws, count)
             if self._block
-            else Marginal(self._dependence, self._request, draws, rows, TOLERANCE, PURPOSE)
+            else Marginal(self._dependence, self._request, draws, rows, TOLERANCE)
         )
         return self._marginal
 

@@ -19,7 +19,6 @@ from gibbs_jax.predictive.scores import LEAST_DRAWS, WORK, error_of_mean, likeli
 from gibbs_jax.predictive.simulation import simulated
 from gibbs_jax.storage.record import Record
 
-PURPOSE = "DIC"
 SIMULATION_COST = 8  # In evaluations of the density.
 RULED_OUT = 700.0  # NumPyro gives an impossible outcome the log of the smallest float, or less.
 
@@ -68,15 +67,15 @@ class DIC(Printed):
 
 def dic(fit: Record, sites: Sites, draws: int | None) -> DIC:
     """See `Fit.dic`."""
-    with replay_of(fit, PURPOSE) as replay:
-        names, notes = likelihood_sites(replay, sites, PURPOSE)
+    with replay_of(fit, "DIC") as replay:
+        names, notes = likelihood_sites(replay, sites)
         logs = densities(replay, names)
         size = sum(log.size for log in logs.values())
         rows = spaced(replay.draws, max(LEAST_DRAWS, WORK // size) if draws is None else draws)
         total = graph.trace(lambda logs: -2 * sum(x.sum() for x in logs.values()), logs)
         if replay.parts and sites is None:  # JAGS's own has the zeros trick's constant.
             total = replay.reader.deterministic.get("deviance", total)
-        deviances = replay.evaluate({"": total}, replay.draws, PURPOSE, rows)[""]
+        deviances = replay.evaluate({"": total}, rows)[""]
         pairs = spaced(replay.draws, min(rows.size, max(WORK // SIMULATION_COST // size, 64)))
         pairs = pairs if draws is None else rows
         divergences = np.full(pairs.shape, np.nan)
@@ -103,9 +102,9 @@ def _divergences(replay: Replay, names: list[str], rows: np.ndarray) -> np.ndarr
     """
     nodes = simulated(replay, names)
     values: dict[str, Node] = jax.tree.map(graph.variable, nodes)
-    simulate = Evaluator(replay, nodes, replay.draws, PURPOSE, rows.size)
+    simulate = Evaluator(replay, nodes, replay.draws, rows.size)
     logs = densities(replay, names, values=values)
-    density = Evaluator(replay, logs, replay.draws, PURPOSE, simulate.size, each=values)
+    density = Evaluator(replay, logs, replay.draws, simulate.size, each=values)
     first = rows.ravel()
     second = np.roll(first, rows.shape[1] if len(rows) > 1 else rows.size // 2)
     found = np.zeros(rows.size)

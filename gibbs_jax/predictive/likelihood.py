@@ -17,8 +17,6 @@ from gibbs_jax.internals import without_own_check
 from gibbs_jax.predictive.replay import Replay, spaced
 from gibbs_jax.reading.statement import Statement, unwrapped
 
-PURPOSE = "the log likelihood"
-
 
 class Parts(NamedTuple):
     """A statement's value, mask and weight, and the tests outside which it has no density."""
@@ -136,7 +134,7 @@ class Pointwise(NamedTuple):
 
 def log_likelihood(replay: Replay, sites: Sites) -> dict[str, Pointwise]:
     """Given all the latent sites. As in NumPyro, an event is one observation."""
-    names = replay.named(sites, PURPOSE, as_data=False)
+    names = replay.named(sites, replay.purpose, as_data=False)
     joined = event_axes(replay, names)
     counted = {name: seen(replay, name).any(joined[name]) for name in names}
 
@@ -145,7 +143,7 @@ def log_likelihood(replay: Replay, sites: Sites) -> dict[str, Pointwise]:
         return {name: x if counted[name].all() else x[counted[name]] for name, x in sums.items()}
 
     nodes = graph.trace(pointwise, densities(replay, names))
-    values = replay.evaluate(nodes, replay.draws, PURPOSE, spaced(replay.draws))
+    values = replay.evaluate(nodes, spaced(replay.draws))
     if not replay.parts:
         return {name: Pointwise(values[name], counted[name]) for name in names}
     by_node = {node: replay.within([node], names) for node in map(replay.node_of, names)}

@@ -180,9 +180,8 @@ class Marginal:
         draws: Draws,
         rows: np.ndarray,
         tolerance: float,
-        purpose: str,
     ) -> None:
-        self._dependence, self._request, self._purpose = dependence, request, purpose
+        self._dependence, self._request = dependence, request
         self.size, self.error, self._is_tuned = int(request.targets.max()) + 1, 0.0, False
         self._sites = sites = dependence.sites_with(request.integrated)
         names = [dependence.replay.sites[n].name for n in sites if dependence.kind(n) == "integer"]
@@ -255,7 +254,7 @@ class Marginal:
             counts = [n for n in self._sites if n not in integral.real]
             raise ValueError(
                 f"The sum over {', '.join(map(repr, counts))} needs {limit:,} or more values, "
-                f"which is too many for {self._purpose}."
+                f"which is too many for {dependence.replay.purpose}."
             )
         self._rule = rule or next(rules(max(integral.dimension, 1)))
         is_summed = sums.cell >= 0 if sums else np.zeros(len(rows), bool)
@@ -286,8 +285,7 @@ class Marginal:
             lambda env, *rest: totals(env | unread, *rest), (read, bounds), free, given, variables
         )
         most = WIDE_DRAWS if integral.real else CHUNK_DRAWS
-        replay = dependence.replay
-        self._evaluator = Evaluator(replay, nodes, draws, self._purpose, most, shared=variables)
+        self._evaluator = Evaluator(dependence.replay, nodes, draws, most, shared=variables)
 
     def _given(self, draws: Draws) -> tuple[dict[str, Node], Env]:
         """The continuous sites whose draws are of use, and any values for the other free sites.

@@ -12,7 +12,7 @@ from gibbs_jax.diagnostics.replicates import MAX_SITES, Replicated, is_binary, p
 from gibbs_jax.engine import graph
 from gibbs_jax.predictive.likelihood import densities
 from gibbs_jax.predictive.replay import Observed, Replay, replay_of, spaced
-from gibbs_jax.predictive.simulation import PURPOSE, simulated
+from gibbs_jax.predictive.simulation import simulated
 from gibbs_jax.storage.record import Record
 
 if TYPE_CHECKING:
@@ -25,17 +25,15 @@ _SIMULATED_VALUES = 20_000_000
 
 def plot_predictive(fit: Record, sites: Sites = None) -> Figure:
     """Each observed site against data sets simulated from the posterior. Repeats exactly."""
-    with replay_of(fit, PURPOSE) as replay:
-        wanted = replay.named(sites, PURPOSE, as_data=True)
+    with replay_of(fit, "predictive draws") as replay:
+        wanted = replay.named(sites, replay.purpose, as_data=True)
         shown = {name: replay.observed[name] for name in wanted[:MAX_SITES]}
         copies = {name: _copies(site) for name, site in shown.items()}
         places = {name: _sample_of(x) for name, x in copies.items()}
         affordable = _SIMULATED_VALUES // sum(site.counted.size for site in shown.values())
         count = int(np.clip(affordable, MIN_REPLICATES, MAX_REPLICATES))
         rows = np.random.default_rng(0).permutation(spaced(replay.draws).size)[:count]
-        replicates = replay.evaluate(
-            simulated(replay, [*shown], places), replay.draws, PURPOSE, rows
-        )
+        replicates = replay.evaluate(simulated(replay, [*shown], places), rows)
         panels = {}
         for name, site in shown.items():
             panel = Replicated(
@@ -56,7 +54,7 @@ def _log_chances(replay: Replay, name: str, places: np.ndarray, rows: np.ndarray
     log = densities(replay, [name], values={name: ones})[name]
     scale = replay.observed[name].statement.scale or 1.0
     node = graph.trace(lambda log, scale: (log / scale).ravel()[places], log, scale)
-    return replay.evaluate({name: node}, replay.draws, PURPOSE, rows)[name]
+    return replay.evaluate({name: node}, rows)[name]
 
 
 def _copies(site: Observed) -> np.ndarray:

@@ -84,11 +84,10 @@ def _predicted(
     fresh = _fresh(fit, fitted, replay, options.redraw if has_data else options.redraw or ())
     others = [*outputs.keys() - responses]
     nodes = _values(replay, observed, fresh, options.expected, others, replay is not fitted)
-    # A deterministic site that was stored belongs to the fitted data.
-    usable = fitted.draws.keys() if replay is fitted else replay.variables.keys()
-    stored = {name: x for name, x in fitted.draws.items() if name in usable}
+    if replay is not fitted:  # A deterministic site that was stored belongs to the fitted data.
+        replay.draws = {name: x for name, x in fitted.draws.items() if name in replay.variables}
     rows, narrow = spaced(fit.draws, options.draws), fit.dtype.itemsize == 4
-    found = replay.evaluate(nodes, stored, PURPOSE, rows, key, narrow)
+    found = replay.evaluate(nodes, rows, key, narrow)
     check_valid(replay, found)
     found |= replay.joined({name: found.pop(name) for name in observed}, leading=2)
     return {name: found[name] for name in outputs}

@@ -77,7 +77,7 @@ def replay_of(
             "the global or array that it reads, or pass that in `data` and sample again."
         )
     with jax.enable_x64(True):
-        replay = Replay(fit.model, fit.data, whole)
+        replay = Replay(fit.model, fit.data, purpose, whole)
         replay.draws = as_sites(fit.model, fit.data, checked(fit.draws)) if uses_draws else {}
         yield replay
 
@@ -99,13 +99,19 @@ class Replay:
     """A model and its data as graphs. Unless it is `whole`, a `Factorised` law gives its rows.
 
     Attributes:
+        purpose: What it is needed for, in the words of an error.
         parts: For a BUGS model, the elements of a node that each statement stands for.
         draws: A fit's draws, with those of such parts.
     """
 
     def __init__(
-        self, model: Callable[..., Any], data: Mapping[str, Any], whole: bool = False
+        self,
+        model: Callable[..., Any],
+        data: Mapping[str, Any],
+        purpose: str = "predictions",
+        whole: bool = False,
     ) -> None:
+        self.purpose = purpose
         self.reader = Reader(Recorder(model if whole else _ByRow(model), data))
         self.reader.impute()
         self.parts: dict[str, Part] = model.parts(**data) if isinstance(model, InParts) else {}
@@ -159,7 +165,7 @@ class Replay:
     def _ranks(self) -> dict[str, int]:
         return {x: k for k, x in enumerate(dict.fromkeys(map(self.node_of, self.observed)))}
 
-    @property
+    @cached_property
     def variables(self) -> dict[str, Node]:
         """The latent sites, by the names that their draws have."""
         return {x.params["name"]: x for x in self.reader.variables.values()}
@@ -257,27 +263,29 @@ class Replay:
         return found
 
     def evaluate(
-        self,
-        nodes: dict[str, Node],
-        draws: Mapping[str, np.ndarray],
-        purpose: str,
-        rows: np.ndarray,
-        key: Any = 0,
-        narrow: bool = False,
+        self, nodes: dict[str, Node], rows: np.ndarray, key: Any = 0, narrow: bool = False
     ) -> dict[str, np.ndarray]:
         """The nodes at `rows` of the pooled draws, as (*rows.shape, ...), perhaps in 32 bits."""
         types = {n: _in_32_bits(x.dtype) if narrow else x.dtype for n, x in nodes.items()}
-        check_room(rows.size * sum(x.size * types[n].itemsize for n, x in nodes.items()), purpose)
-        evaluator = Evaluator(self, nodes, draws, purpose, rows.size)
+        self.check_room(rows.size * sum(x.size * types[n].itemsize for n, x in nodes.items()))
+        evaluator = Evaluator(self, nodes, self.draws, rows.size)
         results = {name: np.empty((rows.size, *x.shape), types[name]) for name, x in nodes.items()}
         for span in evaluator.spans(rows.size):
-            for name, result in evaluator(draws, rows.ravel()[span], key).items():
+            for name, result in evaluator(self.draws, rows.ravel()[span], key).items():
                 if result.dtype.kind == "i" and np.any(result > np.iinfo(types[name]).max):
                     results[name] = results[name].astype(result.dtype, copy=False)
                 results[name][span] = result
         return {name: x.reshape(*rows.shape, *x.shape[1:]) for name, x in results.items()}
 
-    def sources(self, nodes: Any, draws: Mapping[str, np.ndarray], purpose: str) -> dict[str, Node]:
+    def check_room(self, needed: int) -> None:
+        if needed > CHUNK_BYTES and needed > (free := available_memory()):
+            template = (
+                "{:,.1f} GB of memory are needed for {}, but {:,.1f} GB are free. Name fewer "
+                "sites, or use fewer {`draws`}."
+            )
+            raise MemoryError(Message(template, needed / 1e9, self.purpose, free / 1e9))
+
+    def sources(self, nodes: Any, draws: Mapping[str, np.ndarray]) -> dict[str, Node]:
         """The stored sites that determine `nodes`. A deterministic one may replace its parents."""
         reader, latent = self.reader, self.variables
         absent = {node for name, node in latent.items() if name not in draws}
@@ -291,7 +299,7 @@ class Replay:
                     "The draws of {} are needed for {}, but were not kept. Sample again with them "
                     "in {`keep`}, or without {`keep`}.",
                     ", ".join(dict.fromkeys(repr(self.node_of(name)) for name in lacking)),
-                    purpose,
+                    self.purpose,
                 )
             )
         sources = {stored[node]: node for node in reached if node in stored}
@@ -318,12 +326,11 @@ class Evaluator:
         replay: Replay,
         nodes: Any,
         draws: Mapping[str, np.ndarray],
-        purpose: str,
         most: int,
         each: Any = (),
         shared: Any = (),
     ) -> None:
-        sources = replay.sources(nodes, draws, purpose)
+        sources = replay.sources(nodes, draws)
         self._inputs = {name: graph.variable(node) for name, node in sources.items()}
         nodes = graph.replace(nodes, {sources[name]: self._inputs[name] for name in sources})
         program = Program.from_graph((replay.reader.key, self._inputs, each, shared), nodes)
@@ -414,16 +421,3 @@ def _plates(site: Mapping[str, Any]) -> list[str | None]:
     if len(events) == len(shape) - batch:
         names[batch:] = events
     return names
-
-
-def check_room(needed: int, purpose: str) -> None:
-    if needed > CHUNK_BYTES and needed > (free := available_memory()):
-        raise MemoryError(
-            Message(
-                "{:,.1f} GB of memory are needed for {}, but {:,.1f} GB are free. Name fewer "
-                "sites, or use fewer {`draws`}.",
-                needed / 1e9,
-                purpose,
-                free / 1e9,
-            )
-        )

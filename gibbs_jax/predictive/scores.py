@@ -17,8 +17,8 @@ from gibbs_jax.labels import listed
 from gibbs_jax.predictive import pareto
 from gibbs_jax.predictive.dependence import Dependence
 from gibbs_jax.predictive.fields import given_neighbours
-from gibbs_jax.predictive.marginal import Draws, Marginal, Request
-from gibbs_jax.predictive.replay import Replay, check_room, replay_of, spaced
+from gibbs_jax.predictive.marginal import Marginal, Request
+from gibbs_jax.predictive.replay import Replay, replay_of, spaced
 from gibbs_jax.predictive.units import Units, copies_in, request_for, units_of
 from gibbs_jax.storage.record import Record
 
@@ -99,9 +99,9 @@ def error_of_mean(values: np.ndarray) -> float:
     return float(values.std() / np.sqrt(np.fmin(ess_mean(values), values.size)))
 
 
-def likelihood_sites(replay: Replay, sites: Sites, purpose: str) -> tuple[list[str], list[str]]:
+def likelihood_sites(replay: Replay, sites: Sites) -> tuple[list[str], list[str]]:
     """The sites that count as data, and a note if factors were taken for a part of the prior."""
-    names = replay.named(sites, purpose, as_data=False)
+    names = replay.named(sites, replay.purpose, as_data=False)
     factors = [name for name in names if replay.observed[name].statement.family == "Unit"]
     if sites is not None or replay.parts or len(factors) in (0, len(names)):
         return names, []
@@ -118,7 +118,7 @@ def score(
     """See `Fit.loo`."""
     purpose = {"loo": "leave-one-out", "waic": "WAIC"}[criterion]
     with replay_of(fit, purpose) as replay:
-        names, notes = likelihood_sites(replay, sites, purpose)
+        names, notes = likelihood_sites(replay, sites)
         dependence = Dependence(replay)
         units = units_of(fit, dependence, names, by)
         _check_units(dependence, units, purpose)
@@ -128,14 +128,14 @@ def score(
             units = units._replace(of_row=np.pad(units.of_row, added, constant_values=-1))
             dependence, request = wider, request_for(wider, units)
         tolerance, rows = TOLERANCE * np.sqrt(count), spaced(replay.draws)
-        marginal = Marginal(dependence, request, replay.draws, rows, tolerance, purpose)
+        marginal = Marginal(dependence, request, replay.draws, rows, tolerance)
         total = rows.size
         rows = spaced(
             replay.draws, max(LEAST_DRAWS, WORK // marginal.work) if draws is None else draws
         )
         if rows.size < pareto.MIN_DRAWS:
             raise ValueError(f"{pareto.MIN_DRAWS} draws or more are needed for {purpose}.")
-        first, logs = _log_likelihoods(marginal, replay.draws, rows.ravel(), units, purpose)
+        first, logs = _log_likelihoods(replay, marginal, rows.ravel(), units)
         digest = _digest(replay, names)
         notes += _omissions(dependence, request, count) if integrate else []
 
@@ -184,18 +184,18 @@ def _check_units(dependence: Dependence, units: Units, purpose: str) -> None:
 
 
 def _log_likelihoods(
-    marginal: Marginal, draws: Draws, rows: np.ndarray, units: Units, purpose: str
+    replay: Replay, marginal: Marginal, rows: np.ndarray, units: Units
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first draw's, and all draws' differences from those, which 32 bits hold well enough."""
-    check_room(4 * len(rows) * marginal.size, purpose)
+    replay.check_room(4 * len(rows) * marginal.size)
     logs, step = np.empty((len(rows), marginal.size), np.float32), marginal.chunk
     for start in range(0, len(rows), step):
-        values = marginal(draws, rows[start : start + step])
+        values = marginal(replay.draws, rows[start : start + step])
         if not np.isfinite(values.sum()):
             unit = units.names[np.argmin(np.isfinite(values).all(axis=0))]
             raise ValueError(
                 f"The likelihood of unit {unit} is not finite at some draws, so it cannot be used "
-                f"for {purpose}. Check that the draws are this model's."
+                f"for {replay.purpose}. Check that the draws are this model's."
             )
         if not start:
             first = values[0].copy()

@@ -20,7 +20,6 @@ from gibbs_jax.predictive.variates import VARIATES
 from gibbs_jax.problem.model import Env
 from gibbs_jax.reading.statement import Statement, read_statement, unwrapped
 
-PURPOSE = "predictive draws"
 MAX_STEPS = 2000  # Of a recursion, each of which costs a pass over all its steps.
 
 

@@ -1,4 +1,7 @@
-"""Draws of the common laws of data. NumPyro's take seconds to compile, and are slow to run."""
+"""Draws of the common laws of data.
+
+NumPyro's are slow to compile, and its Poisson counts are too widely spread at large means.
+"""
 
 from __future__ import annotations
 
