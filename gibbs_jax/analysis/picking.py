@@ -31,6 +31,7 @@ from gibbs_jax.engine.graph import Node, call
 
 Choice = tuple[Node, Node]  # A value, and the constant that holds flat positions in it.
 _REDUCTIONS: dict[str, Callable] = {"reduce_sum": jnp.sum, "reduce_max": jnp.max}
+_REPEATED = 1.5  # Up to so many picks for each element, computing some twice beats a gather.
 
 
 class Picker:
@@ -70,7 +71,7 @@ class Picker:
                 if first <= places.min() and places.max() < first + source.size:
                     return (yield [(source, self.constant(places - first))])[0]
                 first += source.size
-        if at.size > node.size or _is_log_of_site(node):
+        if at.size > _REPEATED * node.size or _is_log_of_site(node):
             return _taken(node, at)
         if node.op in ELEMENTWISE:
             grids = (np.arange(x.size).reshape(x.shape) for x in node.inputs)

@@ -90,23 +90,15 @@ def _choose(weights: Array, u: Array) -> Array:
 
 
 def _scan(
-    update: Callable, start: Any, inputs: Any, log_pair: Array, length: int, reverse: bool = False
+    update: Callable, start: Any, inputs: Any, log_pair: Array, reverse: bool = False
 ) -> tuple[Any, Any]:
-    """Scan `update(carry, input, move)` over time, where `move` weighs the transitions that follow.
-
-    The last state moves with weight 1 to each state beyond the end, which so holds the total.
-    """
+    """Scan `update(carry, input, move)` over the links, where `move` weighs their transitions."""
     constant = _exp(log_pair[0]) if len(log_pair) == 1 else None
-    varying = None if constant else jnp.pad(log_pair, ((0, 1), (0, 0), (0, 0), (0, 0)))
 
     def body(carry: Any, terms: tuple) -> tuple[Any, Any]:
-        is_last, log_pair, item = terms
-        move = constant or _exp(log_pair)
-        move = Weight(jnp.where(is_last, 1, move.mantissa), jnp.where(is_last, 0, move.exponent))
-        return update(carry, item, move)
+        return update(carry, terms[0], constant or _exp(terms[1]))
 
-    is_last = jnp.arange(length) == length - 1
-    return lax.scan(body, start, (is_last, varying, inputs), reverse=reverse)
+    return lax.scan(body, start, (inputs, None if constant else log_pair), reverse=reverse)
 
 
 def _batch_last(log_unary: Array, log_pair: Array) -> tuple[Array, Array]:
@@ -121,42 +113,50 @@ def _batch_last(log_unary: Array, log_pair: Array) -> tuple[Array, Array]:
     return jnp.moveaxis(log_unary, 0, -1).astype(dtype), jnp.moveaxis(log_pair, 0, -1).astype(dtype)
 
 
-def _filter(log_unary: Array, log_pair: Array) -> tuple[Array, Weight, Array]:
-    """The log normalizers, each state's weight given the terms up to its own time, and its chance
-    given the next state too."""
+class _Filtered(NamedTuple):
+    log_total: Array
+    last: Array  # The chances of the last states.
+    weights: Weight  # Of each earlier state, given the terms up to its own time.
+    back: Array  # Its chance given the next state too.
 
-    def advance(predicted: Weight, log_unary: Array, move: Weight) -> tuple[Weight, tuple]:
+
+def _filter(log_unary: Array, log_pair: Array) -> _Filtered:
+    def advance(carry: tuple[Weight, Array], time: Array, move: Weight) -> tuple[tuple, tuple]:
+        # Under vmap, a scan over the terms themselves would first transpose them, which is slow.
+        (predicted, taken), own = carry, lax.dynamic_index_in_dim(log_unary, time, keepdims=False)
         # Taking out a common exponent keeps the others exact however long the chain is.
         common = jnp.maximum(_largest(predicted.exponent), jnp.finfo(log_unary.dtype).min)
         predicted = _normalized(Weight(predicted.mantissa, predicted.exponent - common))
-        filtered = _times(predicted, _exp(log_unary))
+        filtered = _times(predicted, _exp(own))
         joint, exponent = _aligned(_times(jax.tree.map(lambda a: a[:, None], filtered), move))
         total = _total(joint)
-        return Weight(total, exponent), (common, filtered, joint / jnp.where(total > 0, total, 1))
+        back = joint / jnp.where(total > 0, total, 1)
+        return (Weight(total, exponent), taken + common), (filtered, back)
 
-    start = Weight(jnp.ones_like(log_unary[0]), jnp.zeros_like(log_unary[0]))
-    end, (common, filtered, back) = _scan(advance, start, log_unary, log_pair, len(log_unary))
-    mantissa = jnp.where(end.mantissa[0] > 0, end.mantissa[0], 1)
-    return jnp.log(mantissa) + LOG_2 * (end.exponent[0] + common.sum(axis=0)), filtered, back
+    zeros = jnp.zeros_like(log_unary[0])
+    start = Weight(zeros + 1, zeros), zeros[0]
+    times = jnp.arange(len(log_unary) - 1, dtype=jnp.uint32)
+    (end, taken), (weights, back) = _scan(advance, start, times, log_pair)
+    last, exponent = _aligned(_times(end, _exp(log_unary[-1])))
+    total = jnp.where(_total(last) > 0, _total(last), 1)
+    return _Filtered(jnp.log(total) + LOG_2 * (exponent + taken), last / total, weights, back)
 
 
 @jax.custom_jvp
 def _log_total(log_unary: Array, log_pair: Array) -> Array:
-    return _filter(log_unary, log_pair)[0]
+    return _filter(log_unary, log_pair).log_total
 
 
 @_log_total.defjvp
 def _smoothed(terms: tuple[Array, Array], changes: tuple[Array, Array]) -> tuple[Array, Array]:
     """The derivative by a term is the chance of its state or move. That needs only products."""
-    total, _, back = _filter(*terms)
+    total, last, _, back = _filter(*terms)
 
     def step(following: Array, back: Array) -> tuple[Array, Array]:
-        chances = _total(jnp.moveaxis(back * following, 1, 0))
-        return chances, chances
+        return _total(jnp.moveaxis(back * following, 1, 0)), following
 
-    beyond = jnp.zeros_like(back[0, 0]).at[0].set(1)
-    chances = lax.scan(step, beyond, back, reverse=True)[1]
-    moves = back[:-1] * chances[1:, None]
+    first, later = lax.scan(step, last, back, reverse=True)
+    chances, moves = jnp.concatenate([first[None], later]), back * later[:, None]
     return total, (chances * changes[0]).sum((0, 1)) + (moves * changes[1]).sum((0, 1, 2))
 
 
@@ -180,11 +180,9 @@ def sample_path(key: Array, log_unary: Array, log_pair: Array) -> Array:
         index = following[None, None]
         into = jax.tree.map(lambda a: jnp.take_along_axis(a, index, 1, mode="clip")[:, 0], move)
         state = _choose(_aligned(_times(filtered, into))[0], u)
-        return state, state
+        return state, following
 
-    inputs = (
-        _filter(log_unary, log_pair)[1],
-        random.uniform(key, (length, batch), log_unary.dtype),
-    )
-    beyond = jnp.zeros_like(log_unary[0, 0], int)
-    return _scan(back, beyond, inputs, log_pair, length, reverse=True)[1].T
+    u = random.uniform(key, (length, batch), log_unary.dtype)
+    _, last, weights, _ = _filter(log_unary, log_pair)
+    first, later = _scan(back, _choose(last, u[-1]), (weights, u[:-1]), log_pair, reverse=True)
+    return jnp.concatenate([first[None], later]).T
