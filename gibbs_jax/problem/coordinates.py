@@ -172,13 +172,16 @@ class Coordinates:
     def flatten(self, env: Env) -> Array:
         return jnp.concatenate([unconstrain(site, env).ravel() for site in self.sites])
 
+    def pieces(self, vector: Array) -> dict[Site, Array]:
+        """By a split, whose gradient is one copy, where that of slices is a sum of padded ones."""
+        found = jnp.split(vector, self.ends[1:-1]) if self.sites else []
+        return {s: x.reshape(n) for s, x, n in zip(self.sites, found, self.shapes, strict=True)}
+
     def at(self, vector: Array, env: Env) -> tuple[Env, Array]:
         """`env` with the block at `vector`, and the log Jacobian."""
         env, total = dict(env), jnp.zeros(())
-        for site, shape, ends in zip(
-            self.sites, self.shapes, itertools.pairwise(self.ends), strict=True
-        ):
-            entries, jacobian = constrain(site, vector[slice(*ends)].reshape(shape), env)
+        for site, free in self.pieces(vector).items():
+            entries, jacobian = constrain(site, free, env)
             env.update(entries)
             total += jnp.sum(jacobian)
         return env, total

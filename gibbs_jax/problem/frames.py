@@ -46,19 +46,15 @@ class Frames:
 
     def __init__(self, coordinates: Coordinates) -> None:
         self.terms, sites = coordinates.terms, coordinates.sites
-        spans = (slice(*ends) for ends in itertools.pairwise(coordinates.ends))
-        parts = {
-            site: (shape, span)
-            for site, shape, span in zip(sites, coordinates.shapes, spans, strict=True)
-        }
+        self.sites, self.pieces = sites, coordinates.pieces
         # A frame may read only sites that are placed before its own, or that the block leaves.
         readable = {x for term in self.terms for x in term.log.variables}
-        self.spans, self.blocks = parts, blocks_among(_leaves(sites, readable), self.terms)
+        self.blocks = blocks_among(_leaves(sites, readable), self.terms)
         in_blocks = {site for block in self.blocks for site in block.sites}  # They are placed last.
-        self.parts = [(site, *place) for site, place in parts.items() if site not in in_blocks]
+        self.parts = [site for site in sites if site not in in_blocks]
         readable -= {site.variable for site in sites}
         self.framed = []
-        for site, _, _ in self.parts:
+        for site in self.parts:
             if has_frame(site):
                 parents = site.parameters["loc"].variables | site.parameters["scale"].variables
                 self.framed += [site] * (parents <= readable)
@@ -77,16 +73,17 @@ class Frames:
             mean, sd = _frame(site, env, stand_ins[site.name])
             return (unconstrain(site, env) - mean) / sd
 
-        found = {site: standard(site) for site, _, _ in self.parts}
+        found = {site: standard(site) for site in self.parts}
         for block in self.blocks:
             found.update(zip(block.sites, block.whitened(env, stand_ins[block.name]), strict=True))
-        return jnp.concatenate([found[site].ravel() for site in self.spans])
+        return jnp.concatenate([found[site].ravel() for site in self.sites])
 
     def at(self, vector: Array, env: Env, stand_ins: StandIns) -> tuple[Env, Array]:
         """`env` with the block at `vector`, and the log Jacobian."""
         env, total = dict(env), jnp.zeros(())
-        for site, shape, span in self.parts:
-            free = vector[span].reshape(shape)
+        pieces = self.pieces(vector)
+        for site in self.parts:
+            free = pieces[site]
             if site.name in stand_ins:
                 mean, sd = _frame(site, env, stand_ins[site.name])
                 free, total = mean + sd * free, total + jnp.sum(jnp.log(sd))
@@ -94,7 +91,7 @@ class Frames:
             env.update(entries)
             total += jnp.sum(jacobian)
         for block in self.blocks:
-            z = [vector[self.spans[site][1]] for site in block.sites]
+            z = [pieces[site].ravel() for site in block.sites]
             entries, jacobian = block.at(z, env, stand_ins[block.name])
             env.update(entries)
             total += jacobian
@@ -124,10 +121,11 @@ class Frames:
         """
         rate = 5 / (count + 24)
         found = {b.name: b.tuned(env, stand_ins[b.name], count, tune) for b in self.blocks}
-        for site, shape, span in self.parts:
+        zs, slopes = self.pieces(vector), self.pieces(gradient)
+        for site in self.parts:
             if (old := stand_ins.get(site.name)) is None or site in self.wide:
                 continue
-            z, slope = vector[span].reshape(shape), gradient[span].reshape(shape)
+            z, slope = zs[site], slopes[site]
             mean, sd = _frame(site, env, old)
             pull = old["linear"] - old["curvature"] * mean
             children = slope - sd * jax.grad(partial(self._prior, site, env))(mean + sd * z)

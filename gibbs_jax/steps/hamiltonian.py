@@ -58,9 +58,10 @@ class Known(NamedTuple):
 
 
 class _Point(NamedTuple):
-    """A point of a trajectory, also in whitened coordinates with the origin at its start."""
+    """A point of a trajectory, and its way from the start: as it is, and whitened."""
 
     at: Known
+    way: Array
     z: Array
     momentum: Array
     force: Array
@@ -199,7 +200,7 @@ def _retried(
         kept = jax.tree.map(partial(jnp.where, returns), kept, new)
         return kept, level + again, jnp.where(again, back, back + 1), accepted, going
 
-    origin, zero = _Point(known, *[jnp.zeros_like(known.x)] * 3), jnp.zeros_like(known.height)
+    origin, zero = _Point(known, *[jnp.zeros_like(known.x)] * 4), jnp.zeros_like(known.height)
     first: tuple = _Run(origin, origin, zero, zero), jnp.int32(0), jnp.int32(-1), False, True
     kept, level, _, accepted, _ = lax.while_loop(lambda carry: carry[-1], attempt, first)
     return kept, level, accepted
@@ -243,23 +244,23 @@ def _integrate(
         # A first step of length zero finds the initial gradient, so it is compiled only once.
         kick, drift = jnp.where(taken == 0, 0, sizes)
         momentum = jnp.clip(last.momentum + kick * last.force, -limit, limit)
-        z = last.z + drift * momentum
-        x = lax.optimization_barrier(known.x + _push(memory, z))
+        way, z = last.way + drift * _push(memory, momentum), last.z + drift * momentum
+        x = lax.optimization_barrier(known.x + way)
         height, gradient = jax.value_and_grad(log_density)(x)
         at, force = Known(x, height.astype(x.dtype), gradient, first.valid), _pull(memory, gradient)
         first = first._replace(
             gradient=jnp.where(taken == 0, gradient, first.gradient),
             height=jnp.where(taken == 0, at.height, first.height),
         )
-        return taken + 1, first, _Point(at, z, momentum + kick * force, force)
+        return taken + 1, first, _Point(at, way, z, momentum + kick * force, force)
 
     sizes, zeros = jnp.stack([jnp.tan(step_size / 2), jnp.sin(step_size)]), jnp.zeros_like(momentum)
     begin = jax.tree.map(partial(jnp.where, known.valid), known, Known.only(known.x))
     begin = begin._replace(valid=jnp.array(True))
-    origin = _Point(begin, zeros, momentum, _pull(memory, begin.gradient))
+    origin = _Point(begin, zeros, zeros, momentum, _pull(memory, begin.gradient))
     carry = known.valid.astype(steps.dtype), begin, origin
     taken, first, last = lax.while_loop(unfinished, leapfrog, carry)
-    return _Point(first, zeros, momentum, _pull(memory, first.gradient)), last, taken - 1
+    return _Point(first, zeros, zeros, momentum, _pull(memory, first.gradient)), last, taken - 1
 
 
 def _tune_duration(memory: Memory, jump: Array, velocity: Array, at_wall: Array) -> Memory:

@@ -30,18 +30,23 @@ def start(x: Array) -> Correction:
         return {}
     rank = min(RANK, count // (2 * SECANTS_A_DIRECTION), len(x))
     return {
-        "axes": jnp.zeros((rank, len(x)), x.dtype),
+        "axes": jnp.zeros((rank, len(x)), jnp.float32),
         "stretch": jnp.ones(rank, x.dtype),
         "secants": jnp.zeros((count, 2, len(x)), jnp.float32),
     }
 
 
 def stretched(correction: Correction, z: Array) -> Array:
-    """The correction, which is a symmetric matrix, times a vector."""
+    """The correction, which is a symmetric matrix, times a vector.
+
+    It is read in single precision, which is twice as fast. A leapfrog stays reversible and keeps
+    volumes as long as this function is odd.
+    """
     if not correction:
         return z
     axes = correction["axes"]
-    return z + product((correction["stretch"] - 1) * product(axes, z), axes)
+    along = (correction["stretch"] - 1) * product(axes, z.astype(axes.dtype))
+    return z + product(along.astype(axes.dtype), axes)
 
 
 def learn(
@@ -65,7 +70,7 @@ def learn(
         usable = (balanced > 0) & (balanced < jnp.inf)
         new = jnp.where(usable, jnp.minimum(balanced, 10 * carry[1]), carry[1])
         axes, stretch = _fitted(u / new, v * new, recent.sum(), len(carry[2]))
-        valid = jnp.isfinite(stretch.sum() + axes.sum())
+        valid, axes = jnp.isfinite(stretch.sum() + axes.sum()), axes.astype(carry[2].dtype)
         return ~carry[0], new, jnp.where(valid, axes, 0), jnp.where(valid, stretch, 1)
 
     # Under vmap a branch would run on every sweep, and a loop of one turn or none does not.
