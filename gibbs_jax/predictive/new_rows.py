@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping
+from itertools import product
 from numbers import Real
 from typing import Any
 
@@ -18,7 +20,7 @@ from gibbs_jax.labels import listed
 from gibbs_jax.partials import bound_arguments, by_name
 from gibbs_jax.predictive.replay import Replay
 from gibbs_jax.reading.arguments import arguments_for
-from gibbs_jax.reading.statement import unless_masked
+from gibbs_jax.reading.statement import Statement, unless_masked
 from gibbs_jax.storage.record import Record
 from gibbs_jax.tables.frames import Frame, header
 
@@ -112,49 +114,76 @@ def _check_rowwise(
 ) -> None:
     """Refuse arguments that the model centres or scales by their own values.
 
-    A new row takes the place of the last fitted one, which must leave most others as they were.
+    Another row takes the place of the last fitted one, which must leave most others as they were.
     `rows` holds the lengths that an axis of rows may have.
     """
-    assert fit.model is not None
     old = bound_arguments(fit.model) | fit.data
-    arrays = {name: _with_last(old.get(name), value) for name, value in new.items()}
-    for length in (n for n in rows if n >= _FEWEST_ROWS):
-        probe = {name: x for name, x in arrays.items() if x is not None and len(x) == length}
-        try:
-            probed = Replay(fit.model, fit.data | probe).reader.statements if probe else {}
-        except ModelError:  # As where the row belongs to a new group.
-            continue
-        for name in (name for name in probed if name in fitted.reader.statements):
-            own = fitted.reader.statements[name]
-            has_rows = not own.event_dim and any(n in rows for n in own.shape)
-            if has_rows and _mostly_differ(own.parameters, probed[name].parameters, length):
-                raise own.place.error(
-                    f"each row's law depends on the other rows of {listed(probe)}, as x - mean(x) "
-                    "does, so it would mean something else for new rows.",
-                    "Centre and scale by constants, or pass the transformed values as data.",
-                )
+    lasts = {name: _other_lasts(old.get(name), value) for name, value in new.items()}
+    for length, kind in product((n for n in rows if n >= _FEWEST_ROWS), ("new", "low", "high")):
+        probe = {
+            name: np.concatenate([old[name][:-1], own[kind][None]])
+            for name, own in lasts.items()
+            if kind in own and len(old[name]) == length
+        }
+        if probe and not _probed(fit, fitted, probe, rows) and len(probe) > 1:
+            for name, array in probe.items():  # One, such as a new group, may have hidden the rest.
+                _probed(fit, fitted, {name: array}, rows)
 
 
-def _with_last(old: Any, new: Any) -> np.ndarray | None:
-    """An array with the new row that is least like its last in that one's place, if any differs."""
+def _other_lasts(old: Any, new: Any) -> dict[str, np.ndarray]:
+    """The new row that is least like the last, and rows beyond any end at which the new differ."""
     if not (_holds(old, "iuf") and _holds(new, "iuf")):
-        return None
+        return {}
     old, new = np.asarray(old), np.asarray(new)
     if not (old.ndim and new.ndim and old.size and new.size) or old.shape[1:] != new.shape[1:]:
-        return None
+        return {}
     gaps = np.nan_to_num(np.abs(new - 1.0 * old[-1])).reshape(len(new), -1).sum(axis=1)
     is_new = gaps.any() and not np.array_equal(old, new, equal_nan=True)
-    return np.concatenate([old[:-1], new[None, gaps.argmax()]]) if is_new else None
+    found = {"new": new[gaps.argmax()]} if is_new else {}
+    low, high = np.fmin.reduce(old), np.fmax.reduce(old)
+    is_whole = not np.any(old % 1 > 0)
+    step = 1 if is_whole else (high - low) / 4
+    if np.any(np.fmin.reduce(new) != low):  # A positive column stays so, as its log may be taken.
+        found["low"] = low - (step if is_whole else np.where(low > 0, low / 2, step))
+    if np.any(np.fmax.reduce(new) != high):
+        found["high"] = high + step
+    return {kind: np.asarray(row) for kind, row in found.items()}
 
 
-def _mostly_differ(first: Any, second: Any, length: int) -> bool:
-    """Whether most rows of some array differ, among those that two graphs compute from data."""
+def _probed(
+    fit: Record, fitted: Replay, probe: dict[str, np.ndarray], rows: Collection[int]
+) -> bool:
+    """Raise if these arguments change most rows. Returns whether all could be compared."""
+    assert fit.model is not None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            probed = Replay(fit.model, fit.data | probe).reader.statements
+    except Exception:  # The model need not take a row that was made up.
+        return False
+    length, is_compared = len(next(iter(probe.values()))), True
+    for name, own in fitted.reader.statements.items():
+        # Along an event, as in a covariance of times, rows are meant to depend on each other.
+        if not any(n == length if own.event_dim else n in rows for n in own.shape):
+            continue
+        differ = _mostly_differ(own, probed[name], length) if name in probed else None
+        if differ:
+            raise own.place.error(
+                f"each row's law depends on the other rows of {listed(probe)}, as x - mean(x) "
+                "does, so it would mean something else for new rows.",
+                "Centre and scale by constants, or pass the transformed values as data.",
+            )
+        is_compared &= differ is not None
+    return is_compared
+
+
+def _mostly_differ(first: Statement, second: Statement, length: int) -> bool | None:
+    """Whether most rows of an array that two laws take from data differ, if the laws match."""
     one, other = (
         [x for x in graph.ancestors(own, is_leaf=lambda x: x.known) if x.known]
-        for own in (first, second)
+        for own in ((law.parameters, law.log_prob) for law in (first, second))
     )
     if [x.aval for x in one] != [x.aval for x in other]:
-        return False
+        return None
     for pair in zip(one, other, strict=True):
         if not isinstance(pair[0].aval, tuple) and pair[0].dtype.kind == "f" and pair[0].size:
             a, b = fold(pair)

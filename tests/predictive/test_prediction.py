@@ -148,8 +148,8 @@ def test_new_data_may_be_given_by_position(fit):
 
 
 def centred(x, y=None):
-    design = np.c_[x, (x - x.mean()) / x.std()]
-    sample("y", dist.Normal(design @ (sample("b", dist.Normal()) * np.ones(2)), 1), obs=y)
+    design = np.c_[x, x**2, (x - x.mean()) / x.std()]
+    sample("y", dist.Normal(design @ (sample("b", dist.Normal()) * np.ones(3)), 1), obs=y)
 
 
 BY_ROW = "model {{ b ~ dnorm(0, 1); for (i in 1:length(x)) {{ y[i] ~ dnorm(b * ({}), 1) }} }}"
@@ -164,11 +164,61 @@ def test_new_rows_are_never_centred_by_their_own_mean(model):
     assert fit.predict(0, {"x": X})["y"].shape == (*B.shape, len(X))
 
 
-def test_an_argument_may_serve_a_whole_column_of_rows():
-    def model(time, y=None):
-        sample("y", dist.Normal(sample("b", dist.Normal()) * np.tile(time, (9, 1)), 1), obs=y)
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("origin", [np.min, np.median, np.max])
+def test_new_rows_are_never_measured_from_their_own_ends_or_middle(origin, step):
+    def model(year, y=None):
+        sample("y", dist.Normal(sample("b", dist.Normal()) * (year - origin(year)), 1), obs=y)
 
-    fit = fit_of({"b": B}, model, {"time": X, "y": np.zeros((9, 8))})
+    fit = fit_of({"b": B}, model, {"year": np.arange(2000, 2008)[::step], "y": X})
+    with pytest.raises(gj.ModelError, match="other rows of 'year'"):
+        fit.predict(0, {"year": np.array([2005, 2006])})
+
+
+@pytest.mark.parametrize(
+    ("law", "y"),
+    [
+        (lambda m: dist.Gumbel(m, 1), X),
+        (lambda m: dist.Multinomial(2, logits=jnp.outer(m, np.arange(2.0))), np.ones((8, 2), int)),
+    ],
+)
+def test_centring_is_seen_under_any_law(law, y):
+    def model(x, weight, y=None):
+        sample("y", law(sample("b", dist.Normal()) * (x - weight * x.mean())), obs=y)
+
+    plain, centring = (fit_of({"b": B}, model, {"x": X, "weight": k, "y": y}) for k in (0, 1))
+    assert plain.predict(0, {"x": NEW}, expected=True)["y"].shape[2] == len(NEW)
+    with pytest.raises(gj.ModelError, match="other rows of 'x'"):
+        centring.predict(0, {"x": NEW})
+
+
+def test_a_new_group_does_not_hide_centring():
+    model = gj.bugs.parse("""model {
+        b ~ dnorm(0, 1); for (j in 1:J) { a[j] ~ dnorm(0, 1) }
+        for (i in 1:length(x)) { y[i] ~ dnorm(a[g[i]] + b * (x[i] - mean(x)), 1) }
+    }""")
+    data = {"J": 2, "g": np.tile([1, 2], 4), "x": X, "y": X}
+    fit = fit_of({"a": np.zeros((*B.shape, 2)), "b": B}, model, data)
+    with pytest.raises(gj.ModelError, match="other rows of 'x'"):
+        fit.predict(0, {"J": 3, "g": [3, 3], "x": [0.5, 2.0]}, redraw="a")
+
+
+def test_new_rows_may_read_earlier_ones_and_look_up_their_codes():
+    def model(x, code, y=None):
+        dose = np.cumsum(np.log(x)) * np.array([{3: 1.0, 5: 2.0}[k] for k in code.tolist()])
+        sample("y", dist.Normal(sample("b", dist.Normal()) * dose, 1), obs=y)
+
+    fit = fit_of({"b": B}, model, {"x": X + 2, "code": np.tile([3, 5], 4), "y": X})
+    found = fit.predict(0, {"x": np.exp([1.0, 2.0]), "code": np.array([3, 3])}, expected=True)
+    np.testing.assert_allclose(found["y"], B[..., None] * np.array([1, 3]))
+
+
+@pytest.mark.parametrize("n", [8, 9])
+def test_an_argument_may_serve_a_whole_column_of_rows(n):
+    def model(time, y=None):
+        sample("y", dist.Normal(sample("b", dist.Normal()) * np.tile(time, (n, 1)), 1), obs=y)
+
+    fit = fit_of({"b": B}, model, {"time": X, "y": np.zeros((n, 8))})
     found = fit.predict(0, {"time": NEW}, expected=True)["y"]
     np.testing.assert_allclose(found[:, :, 0], B[..., None] * NEW)
 
@@ -185,9 +235,11 @@ def test_a_transformed_response_does_not_hide_data_that_were_left_out():
 @pytest.mark.parametrize("law", [lambda p: dist.Binomial(20, p), lambda p: dist.Poisson(1 - p)])
 def test_a_parameter_that_new_rows_make_invalid_is_refused(law):
     def model(x, y=None):
-        sample("y", law(sample("p", dist.Beta(1, 1)) * x), obs=y)
+        sample("y", law(sample("p", dist.Beta(1, 1)) * x).mask(x < 4), obs=y)
 
-    fit = fit_of({"p": np.full((2, 10), 0.5)}, model, {"x": abs(X), "y": np.ones(8, int)})
-    assert fit.predict(0, {"x": np.array([0.0, 2.0])})["y"].min() == 0  # The ends are valid.
-    with pytest.raises(gj.ModelError, match="invalid at 100"):
-        fit.predict(0, {"x": np.array([0.5, 3.0])})
+    draws = {"p": np.tile([0.5, 0.25], (2, 5))}
+    fit = fit_of(draws, model, {"x": abs(X), "y": np.ones(8, int)})
+    found = fit.predict(0, {"x": np.array([0.0, 2.0, 9.0])})["y"]  # Both ends, and a masked row.
+    assert found[..., :2].min() == 0
+    with pytest.raises(gj.ModelError, match="invalid at 50"):
+        fit.predict(0, {"x": np.array([0.5, 3.0, 1.0])})
