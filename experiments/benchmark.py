@@ -8,6 +8,7 @@ Run `python experiments/benchmark.py`, on Linux with nothing else running. Resul
     benchmark.py --peers none --redo            our rows again
     benchmark.py --peers nuts --scale 10 --seeds 0 --no-start
     benchmark.py --peers best --workloads volatility nested
+    benchmark.py --peers none --no-start --spellings    also `nested-2` and the like
 
 Use another output folder for another version of JAX. NumPyro needs the `benchmark` extra to
 enumerate discrete sites. JAGS and the R packages are reached through `Rscript`. nutpie runs in
@@ -18,10 +19,11 @@ import argparse
 import os
 import sys
 
+from field_spellings import SPELLINGS
 from field_workloads import FIELD
 from harness import comparison, report
 from harness.comparison import Entry
-from harness.session import Session, add_options, positive
+from harness.session import Record, Session, add_options, positive
 from peers import ENTRANTS, OURS
 from workloads import WORKLOADS
 
@@ -93,6 +95,21 @@ def starts(results: report.Results) -> str:
     return report.table([*header, "Our MB", "NumPyro's MB"], rows)
 
 
+def spellings(records: list[Record]) -> list[str]:
+    """Our rate on each second spelling beside that on the first, whose means it must have."""
+    rows, ours = [], [record for record in records if record["name"] == OURS]
+    for name in FIELD:
+        first = [r for r in ours if r["problem"] == name]
+        second = [r | {"name": "second"} for r in ours if r["problem"] == f"{name}-2"]
+        if first and second:
+            a, b = comparison.entries(first + second).values()
+            lead = comparison.ratio(a, b)
+            figures = *(x.mean() if x.runs else None for x in (a, b)), lead, b.distance
+            rows.append([name, *map(report.number, figures), ", ".join(b.remarks)])
+    header = ["Workload", "First ESS/s", "Second ESS/s", "First / second", "Distance", "Remarks"]
+    return ["## Second spellings", report.table(header, rows)] if rows else []
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -101,6 +118,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--workloads", nargs="+", default=[*WORKLOADS, *FIELD], choices=[*WORKLOADS, *FIELD])
     add("--peers", nargs="+", default=["all"], choices=groups + PEERS)
     add("--scale", type=positive, default=1.0, help="multiplies the size of the data")
+    add("--spellings", action="store_true", help="also run ours on the second spellings")
     add("--no-start", action="store_true", help="only extrapolate the times to an answer")
     add("--nutpie-python", default=os.environ.get("NUTPIE_PYTHON", sys.executable))
     add_options(parser, "output/benchmark", seeds=[0, 1, 2])
@@ -109,6 +127,8 @@ def main(arguments: list[str] | None = None) -> None:
     session = Session(options, options.nutpie_python)
     for workload in [] if options.report_only else options.workloads:
         measure(session, options, workload)
+        if options.spellings and f"{workload}-2" in SPELLINGS:
+            session.measure_rate(OURS, f"{workload}-2", options.scale)
 
     records = session.records(scale=options.scale)
     by_workload = {name: [r for r in records if r["problem"] == name] for name in WORKLOADS | FIELD}
@@ -122,6 +142,7 @@ def main(arguments: list[str] | None = None) -> None:
         "## Every sampler",
         report.details(results, "Workload"),
         "Every form has the workload's own priors. Distances are from our means on the same data.",
+        *spellings(records),
     ]
     report.publish(results, sections, records, options.output / f"scale-{options.scale:g}")
 

@@ -26,10 +26,12 @@ def reference(case: str) -> dict[str, dict[str, float]]:
 
 def load(problem: str, scale: float, seed: int) -> Problem:
     if not is_case(problem):
+        from field_spellings import SPELLINGS
         from field_workloads import FIELD
         from workloads import WORKLOADS
 
-        return Problem(*(WORKLOADS | FIELD)[problem](np.random.default_rng(seed), scale))
+        build = (WORKLOADS | FIELD | SPELLINGS)[problem]
+        return Problem(*build(np.random.default_rng(seed), scale))
     data = json.loads(Path(problem, "data.json").read_bytes())
     sites = dict.fromkeys(name.partition("[")[0] for name in reference(problem))
     model = runpy.run_path(str(Path(problem, "model.py")))["model"]

@@ -55,6 +55,21 @@ def test_a_missing_peer_is_reported(tmp_path):
     assert "not installed (absent)" in (tmp_path / "scale-1.md").read_text()
 
 
+def test_a_second_spelling_is_held_to_the_first():
+    from benchmark import spellings
+
+    def run(problem, rate, mean):
+        figures = {"rate": rate, "converged": True, "divergent": 0, "mean": [mean], "mcse": [0.1]}
+        return {"name": "gibbs_jax", "problem": problem, "seed": 0} | figures
+
+    runs = [run("trend", 90, 0), run("trend-2", 30, 0.1), run("genome", 5, 0)]
+    table = spellings([*runs, run("nested", 8, 0), run("nested-2", 8, 1)])[1].splitlines()
+    assert table[2:] == [
+        "| trend | 90 | 30 | 3 | 0.707 |  |",
+        "| nested | 8 | 8 | 1 | 7.07 | MEANS DIFFER |",
+    ]
+
+
 def test_the_best_peer_has_converged_and_is_compared_on_the_same_seeds():
     from harness.comparison import best_peer, entries
 
