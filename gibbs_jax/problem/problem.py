@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from gibbs_jax.engine import graph
+from gibbs_jax.engine.graph import Node
 from gibbs_jax.labels import listed
 from gibbs_jax.problem.coordinates import free_shape
 from gibbs_jax.problem.messages import Messages
@@ -45,6 +47,26 @@ class Problem:
         kept = set(names(self.open))
         still = [site for site in sites if site.name in kept]
         return replace(self, sites=sites, terms=terms, open=still, _proofs={}, **changes)
+
+    def restated(
+        self, site: Site, new: Site, swaps: Mapping[Node, Node], terms: Sequence[Term]
+    ) -> Problem:
+        """The problem of these terms with `new` for a site, and the swaps in the other laws."""
+
+        def swapped(statement: Any, *fields: str) -> Any:
+            nodes = {name: getattr(statement, name) for name in fields}
+            return replace(statement, **graph.replace(nodes, swaps))
+
+        sites = [new if s is site else swapped(s, "parameters") for s in self.sites]
+        factors = [swapped(f, "parameters", "value", "mask", "scale") for f in self.factors]
+        law: dict[str, Any] = {
+            "family": new.family,
+            "parameters": new.parameters,
+            "value": new.variable,
+        }
+        law |= {"shape": new.shape[:-1]} if new.family == "MultivariateNormal" else {}
+        factors = [replace(f, **law) if f.value is site.variable else f for f in factors]
+        return self.rewritten(sites, terms, factors=factors)
 
     def opened(self, sites: Iterable[Site]) -> Problem:
         wanted = set(sites)

@@ -72,42 +72,56 @@ def _is_standard(site: Site) -> bool:
 
 def _centred(problem: Problem, site: Site) -> tuple[Problem, Change] | str:
     """The problem with this effect centred, or why it is not."""
-    sites = problem.sites
-    if any(site.variable in x.variables for other in sites for x in other.bounds):
-        return "it bounds another site"
-    others = [term for term in problem.terms if term.place != site.place]
-    effect = graph.variable(site.variable, site.name)
-    scale, swaps = _scaled_uses([t.log for t in touching(others, site)], site.variable, effect)
-    if scale is None or not any(other.variable in scale.variables for other in sites):
+    x, effect = site.variable, graph.variable(site.variable, site.name)
+    scale, swaps = _scaled_uses(_uses(problem, site), x, effect)
+    if scale is None or not any(other.variable in scale.variables for other in problem.sites):
         return "no latent scale multiplies it"
-    if any(x.dtype.kind != "f" for x in scale.variables):
-        return "centred effects would pin the discrete site that scales them"
-    if any(may_vanish(scale, parent) for parent in sites):
-        return "its scale may underflow, and the standard effects would then be lost"
-    rest = substituted(others, swaps)
-    if touching(rest, site):
-        return "it is also used without its scale"
     spread = algebra.tidy(scale * site.parameters["scale"])
-    own = replace(
-        site, variable=effect, parameters={"loc": site.parameters["loc"], "scale": spread}
-    )
-    sites = [
-        own if s is site else replace(s, parameters=graph.replace(dict(s.parameters), swaps))
-        for s in sites
+    new = replace(site, variable=effect, parameters={**site.parameters, "scale": spread})
+    prior = [
+        Term.square(effect, algebra.power(spread, -2), site.place),
+        Term(algebra.log(spread) * (-site.size / spread.size), site.place),
     ]
-    prior = Term.square(effect, algebra.power(spread, -2), site.place)
-    normalizer = Term(algebra.log(spread) * (-site.size / spread.size), site.place)
-    change = Change(site.variable, effect, site.variable * scale, effect / scale)
-    return problem.rewritten(sites, [*rest, prior, normalizer]), change
+    easier = _restated(problem, site, new, prior, swaps, [scale])
+    return (
+        easier
+        if isinstance(easier, str)
+        else (easier, Change(x, effect, x * scale, effect / scale))
+    )
+
+
+def _uses(problem: Problem, site: Site) -> list[Node]:
+    return [term.log for term in touching(problem.terms, site) if term.place != site.place]
+
+
+def _restated(
+    problem: Problem,
+    site: Site,
+    new: Site,
+    prior: Sequence[Term],
+    swaps: dict[Node, Node],
+    scales: Sequence[Node],
+) -> Problem | str:
+    """The problem in which the effects `new`, which have taken in the `scales`, replace a site."""
+    if any(site.variable in x.variables for other in problem.sites for x in other.bounds):
+        return "it bounds another site"
+    if any(x.dtype.kind != "f" for law in new.parameters.values() for x in law.variables):
+        return "centred effects would pin the discrete site that scales them"
+    if any(may_vanish(scale, parent) for scale in scales for parent in problem.sites):
+        return "its scale may underflow, and the standard effects would then be lost"
+    rest = substituted([term for term in problem.terms if term.place != site.place], swaps)
+    if touching([*rest, *prior], site):
+        return "it is also used without its scale"
+    return problem.restated(site, new, swaps, [*rest, *prior])
 
 
 def _correlated(problem: Problem, site: Site) -> tuple[Problem, Change] | None:
     """The same for a table of effects that is used only in its product with a small root."""
-    x, others = site.variable, [term for term in problem.terms if term.place != site.place]
+    x = site.variable
     if x.ndim != 2 or number(site.parameters["scale"]) != 1:
         return None
     roots = {s.variable for s in problem.sites if s.family == "LKJCholesky"}
-    nodes = graph.ancestors([term.log for term in touching(others, site)])
+    nodes = graph.ancestors(_uses(problem, site))
     for node in (node for node in nodes if node.op == "dot_general" and node.ndim == 2):
         summed, batch = node.params["dimension_numbers"]
         bases = [own.inputs[0] if own.op == "transpose" else own for own in node.inputs]
@@ -122,48 +136,41 @@ def _correlated(problem: Problem, site: Site) -> tuple[Problem, Change] | None:
         by_rows = (summed[side] == (1,)) == (own is x)
         effect = graph.variable(x if by_rows else graph.call(jnp.transpose, x), site.name)
         swaps = {node: graph.call(jnp.transpose, effect) if side else effect}
-        rest = substituted(others, swaps)
-        bounding = (x in bound.variables for other in problem.sites for bound in other.bounds)
         arrays = (n for n in graph.ancestors(root) if not isinstance(n.aval, tuple))
         scales = [n for n in arrays if n.variables and positive(n)]
-        if touching(rest, site) or any(bounding) or x in root.variables:
-            return None
-        if any(v.dtype.kind != "f" for v in root.variables) or any(
-            may_vanish(scale, parent) for scale in scales for parent in problem.sites
-        ):
-            return None
         law = {"loc": graph.call(jnp.zeros, effect.shape[1:]), "scale_tril": algebra.tidy(root)}
         joint = replace(site, variable=effect, family="MultivariateNormal", parameters=law)
         joint = replace(joint, centre=None, spread=None)
-        sites = [
-            joint if s is site else replace(s, parameters=graph.replace(dict(s.parameters), swaps))
-            for s in problem.sites
-        ]
         covariance = matrices.from_factor(law["scale_tril"])
-        prior = covariance.mahalanobis(effect), covariance.log_determinant() * effect.shape[0]
+        logs = covariance.mahalanobis(effect), covariance.log_determinant() * effect.shape[0]
+        prior = [Term(log * -0.5, site.place) for log in logs]
+        if isinstance(easier := _restated(problem, site, joint, prior, swaps, scales), str):
+            return None
         forward = graph.trace(lambda x, a, by_rows=by_rows: (x if by_rows else x.T) @ a.T, x, root)
         back = graph.trace(lambda e, a: solve_triangular(a, e.T, lower=True), effect, root)
-        change = Change(x, effect, forward, graph.call(jnp.transpose, back) if by_rows else back)
-        terms = [*rest, *(Term(log * -0.5, site.place) for log in prior)]
-        return problem.rewritten(sites, terms), change
+        back = graph.call(jnp.transpose, back) if by_rows else back
+        return easier, Change(x, effect, forward, back)
     return None
 
 
 def _scaled_uses(logs: list[Node], x: Node, effect: Node) -> tuple[Node | None, dict[Node, Node]]:
     """The positive scale that first multiplies `x`, and each such product in terms of `effect`."""
-    copies = {x: effect}  # Rearrangements of x, and the same of the effect.
-    scale, swaps = None, {}
+    copies = {x: effect}  # Rearrangements and multiples of x, and the same of the effect.
+    scale, swaps, in_order = None, {}, {x}
     for node in graph.ancestors(logs):
         if node.inputs[:1] == moved(node) != () and node.inputs[0] in copies:
             if not any(x in source.variables for source in steering(node)):
                 copies[node] = rearranged(node, copies.__getitem__)
+        elif len(linear := algebra.linear_inputs(node)) == 1 and (own := linear[0][0]) in copies:
+            copies[node] = graph.with_inputs(node, [copies.get(y, y) for y in node.inputs])
+            in_order |= {node} if own in in_order and node.shape == x.shape else set()
         elif node.op == "mul":
             for own, other in (node.inputs, node.inputs[::-1]):
                 if own not in copies or x in other.variables or not other.variables:
                     continue
                 factor = algebra.unbroadcast(other)
                 factor = reshape(factor, ()) if factor.size == 1 else factor
-                aligned = not factor.shape or (own is x and node.shape == x.shape)
+                aligned = not factor.shape or (own in in_order and node.shape == x.shape)
                 if aligned and positive(factor) and scale in (None, factor):
                     scale, swaps[node] = factor, broadcast(copies[own], node.shape)
     return scale, swaps

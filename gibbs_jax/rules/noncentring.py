@@ -100,14 +100,9 @@ def _restated(problem: Problem, standard: Standard) -> Problem:
     effect, prior = standard.effect, _prior(standard.effect, problem.terms)
     swap = {effect.variable: standard.value}
     usual = graph.replace(dict(effect.parameters), standard.ones)
-    sites = [
-        replace(site, variable=standard.variable, parameters=usual)
-        if site is effect
-        else replace(site, parameters=graph.replace(dict(site.parameters), swap))
-        for site in problem.sites
-    ]
+    new = replace(effect, variable=standard.variable, parameters=usual)
     rest = substituted([term for term in problem.terms if term not in prior], swap)
-    return problem.rewritten(sites, [*rest, *standard.prior])
+    return problem.restated(effect, new, swap, [*rest, *standard.prior])
 
 
 def _stretches(standard: Standard, problem: Problem) -> list[Update]:

@@ -259,6 +259,38 @@ PRODUCTS = {
 }
 
 
+MULTIPLES = {
+    "before": lambda sd, z: 5 * z * sd,
+    "negated and picked": lambda sd, z: (-z / 3)[::-1] * sd[0],
+    "reversed": lambda sd, z: (2 * z[::-1]) * sd,
+    "shifted": lambda sd, z: (z + 1) * sd,
+    "also bare": lambda sd, z: 2 * z * sd + 2 * z,
+}
+
+
+@pytest.mark.parametrize("name", MULTIPLES)
+def test_multiples_of_effects_are_centred_in_the_terms_and_the_statements(name):
+    def model():
+        sd = sample("sd", dist.HalfNormal(1).expand([3]))
+        z = sample("z", dist.Normal().expand([3]))
+        sample("y", dist.Cauchy(MULTIPLES[name](sd, z), 1), obs=np.arange(3.0))
+
+    problem = Problem.of(read_model(model, {}, ()))
+    found = centring._centred(problem, problem.sites[1])
+    assert isinstance(found, str) == (name in ("reversed", "shifted", "also bare"))
+    if isinstance(found, str):
+        return
+    (easier, change), gaps = found, []
+    for values in np.random.default_rng(0).exponential(size=(3, 2, 3)):
+        env = {site.variable: jnp.asarray(x) for site, x in zip(problem.sites, values, strict=True)}
+        before, effects = log_density(problem.terms, env), graph.evaluate(change.forward, env)
+        env = {problem.sites[0].variable: values[0], change.new: effects}
+        gaps.append(log_density(easier.terms, env) + np.log(effects / values[1]).sum() - before)
+        mean = graph.evaluate(easier.factors[-1].parameters["loc"], env)
+        np.testing.assert_allclose(mean, MULTIPLES[name](*values))
+    np.testing.assert_allclose(gaps, gaps[0], atol=1e-9)
+
+
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_effects_times_a_lower_root_are_centred_without_changing_their_law(name):
     def model():
