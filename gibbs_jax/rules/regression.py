@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import jax
 import jax.numpy as jnp
@@ -194,17 +194,38 @@ def _has_normal_prior(site: Site) -> bool:
 
 
 def _with_plain_design(node: Node) -> Node:
-    """`(X * g) @ b` as `X @ (g * b)`."""
-    if node.op != "dot_general" or node.params["dimension_numbers"] != (((1,), (0,)), ((), ())):
+    """`(X * g) @ b`, `(X * g * b).sum(1)` and `scalar * (X @ b)` in the form `X @ effects`."""
+    if node.op == "mul":
+        for own, other in (node.inputs, node.inputs[::-1]):
+            scalar = unbroadcast(other)
+            if _is_product(own) and own.shape == node.shape and scalar.size == 1:
+                design, effects = own.inputs
+                if effects.variables:
+                    return graph.with_inputs(own, [design, effects * reshape(scalar, ())])
+    is_sum = node.op == "reduce_sum" and node.ndim == 1 and node.params["axes"] == (1,)
+    if not (is_sum or _is_product(node)) or node.dtype.kind != "f" or not node.variables:
         return node
-    left, right = node.inputs
-    if left.op == "mul" and (left.ndim, right.ndim) == (2, 1):
-        for design, factor in (left.inputs, left.inputs[::-1]):
-            factor = unbroadcast(factor)
-            by_column = factor.size == right.size and factor.shape[-1:] == right.shape
-            if by_column and factor.variables and design.shape == left.shape:
-                return graph.with_inputs(node, [design, _flat(factor) * right])
-    return node
+    design, *effects = node.inputs
+    while parts := _by_column(design):
+        design, effects = parts[0], [parts[1], *effects]
+    if len(effects) < len(node.inputs):
+        return node
+    return graph.trace(jnp.matmul, design, reduce(Node.__mul__, effects))
+
+
+def _is_product(node: Node) -> bool:
+    is_dot = node.op == "dot_general" and [x.ndim for x in node.inputs] == [2, 1]
+    return is_dot and node.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
+
+
+def _by_column(matrix: Node) -> tuple[Node, Node] | None:
+    """Another matrix and a latent factor for each of its columns, whose product this is."""
+    for rest, factor in (matrix.inputs, matrix.inputs[::-1]) if matrix.op == "mul" else ():
+        factor = unbroadcast(factor)
+        by_column = factor.size == matrix.shape[1] and factor.shape[-1:] == matrix.shape[1:]
+        if by_column and factor.variables and rest.shape == matrix.shape:
+            return rest, _flat(factor)
+    return None
 
 
 def _effects_in(residual: Node, site: Site) -> Node | None:

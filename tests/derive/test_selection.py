@@ -12,9 +12,10 @@ from numpyro import deterministic, factor, sample
 from scipy.special import betaln, log_expit, log_ndtr, softmax
 
 import gibbs_jax as gj
+from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.problem.density import trial_point
-from gibbs_jax.rules import costs
+from gibbs_jax.rules import costs, regression
 from gibbs_jax.rules.likelihoods import as_square
 from gibbs_jax.steps import collapsed, indicators
 
@@ -73,6 +74,10 @@ def spike_and_slab(spelling, slab=1.5, spike=0.1):
         beta = sample("beta", dist.Normal(0, sd))
         if spelling == "shifted":
             return respond(X @ (gamma * jnp.roll(gamma, 1) * beta), y)
+        if spelling == "summed":
+            return respond(jnp.sum(X * gamma * beta, axis=-1), y)
+        if spelling == "scaled afterwards":
+            return respond(sample("scale", dist.HalfNormal(1)) * (X @ (gamma * beta)), y)
         effect = deterministic("effect", beta if spelling in ("where", "index") else gamma * beta)
         return respond((X * gamma) @ beta if spelling == "columns" else X @ effect, y)
 
@@ -105,11 +110,30 @@ def test_a_ridge_is_collapsed_only_when_wide():
     assert not collapsing(ridge, design(30, 20))
 
 
-@pytest.mark.parametrize("spelling", ["product", "columns", "where", "index"])
+@pytest.mark.parametrize(
+    "spelling", ["product", "columns", "where", "index", "summed", "scaled afterwards"]
+)
 def test_plan_of_spike_and_slab(spelling):
     plan = gj.derive(spike_and_slab(spelling), design(12, 4)).plan
     assert plan.rules("gamma")[-1:] == ["collapsed-regression"]
     assert plan.rules("rate")[-1:] == ["conjugate-beta"]
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda X, s, g, b: (X * g * b).sum(1) * s,
+        lambda X, s, g, b: s * ((g * (b * X)) @ g),
+        lambda X, s, g, b: (X * g[:, None] * b).sum(1) + (X * b).sum(0),
+        lambda X, s, g, b: g * (X @ b),
+    ],
+)
+def test_a_plain_design_gives_the_same_mean(mean):
+    X, g, b = np.split(np.random.default_rng(0).normal(size=(6, 4)), [4, 5])
+    env = {graph.variable(x): x for x in (np.array(0.7), g[0], b[0])}
+    node = graph.trace(lambda *values: mean(X, *values), *env)
+    plain = graph.replace(node, {}, regression._with_plain_design)
+    np.testing.assert_allclose(fold(plain, env), mean(X, *env.values()), atol=1e-12)
 
 
 @pytest.mark.parametrize("spelling", ["truncated", "penalised", "curved"])
