@@ -21,8 +21,11 @@ from numpyro import sample
 
 from gibbs_jax import random
 from gibbs_jax.analysis.concavity import are_concave
+from gibbs_jax.analysis.degree import degrees
+from gibbs_jax.analysis.reach import is_elementwise
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.graph import Node
 from gibbs_jax.problem.coordinates import Coordinates
 from gibbs_jax.problem.effects import is_scaled, multiplies
 from gibbs_jax.problem.frames import has_frame
@@ -66,10 +69,23 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
 def _has_bent_likelihood(problem: Problem, planner: Planner, effects: Sequence[Site]) -> bool:
     """Whether some site has no closed form, and children that may not be log-concave in it."""
     hard = set(fitted_rule.without_closed_form(problem, planner)).difference(effects)
+    children = [t for t in problem.terms if all(t.place != effect.place for effect in effects)]
     return not all(
-        are_concave([t.log for t in touching(problem.terms, s) if t.place != s.place], [s.variable])
+        _are_concave_on_some_scale([t.log for t in touching(children, s) if t.place != s.place], s)
         for s in hard
     )
+
+
+def _are_concave_on_some_scale(logs: list[Node], site: Site) -> bool:
+    """In the site, or in its exponential if they read only that, as of a log-normal site."""
+    x = site.variable
+    for node in graph.ancestors(logs):
+        if node.op == "exp" and node.variables == {x} and is_elementwise([node], x):
+            swapped = graph.replace(logs, {node: (own := graph.variable(node))})
+            is_all = not any(x in log.variables for log in swapped)
+            if is_all and degrees(node.inputs, [x])[0].order == 1 and are_concave(swapped, [own]):
+                return True
+    return are_concave(logs, [x])
 
 
 def _needless(problem: Problem) -> str | None:

@@ -12,6 +12,7 @@ from numpyro import sample
 from scipy import special, stats
 
 import gibbs_jax as gj
+from gibbs_jax.rules import costs, jumps
 from gibbs_jax.steps import fitted
 
 NOISE = np.random.default_rng(0).normal(size=400)
@@ -229,3 +230,19 @@ def test_tempered_binomial_counts_are_not_taken_for_plain_ones():
 
     assert "count-series" in gj.derive(model).plan.rules("count")
     assert "count-series" not in gj.derive(model, force={"count": "tempering"}).plan.rules("count")
+
+
+@pytest.mark.parametrize("spelling", ["log-normal", "exponential", "square"])
+def test_many_rows_are_searched_only_if_the_slopes_may_have_several_modes(monkeypatch, spelling):
+    def model():
+        z = sample("z", (dist.LogNormal if spelling == "log-normal" else dist.Normal)().expand([3]))
+        slope = {"log-normal": z, "exponential": jnp.exp(z / 2), "square": z**2}[spelling]
+        easiness = sample("easiness", dist.Normal(0, slope))
+        logits = slope * sample("ability", dist.Normal().expand([40, 1])) + easiness
+        sample("y", dist.Bernoulli(logits=logits), obs=(NOISE[:120] > 0).reshape(40, 3))
+
+    searches = []
+    monkeypatch.setattr(costs, "CARRIED", 0)
+    monkeypatch.setattr(jumps.Jumps, "_search", lambda self: searches.append(self))
+    assert gj.derive(model).plan
+    assert bool(searches) == (spelling == "square")
