@@ -20,7 +20,6 @@ FEW_VALUES = 8  # [values] Up to here each value of a label gets code of its own
 # Unmeasured.
 HAMILTONIAN_DIMENSIONS = 64  # Of a neighbour that joins a Hamiltonian step, whatever that moves.
 ADAPTED_DIMENSIONS = 8  # Of a proposal that is learnt in warm-up.
-SEEN_COUNT = 200  # Above, so many are likely to be unseen that a series over them is long.
 ELLIPTICAL_DIMENSIONS = 16  # Without a gradient, elliptical slices cost about this many plain ones.
 CARRIED = (
     60_000  # Rows times searched elements. Above, effects are carried only if modes are likely.
@@ -34,10 +33,12 @@ ROWS_PER_PASS = 30  # [passes] A collapsed regression's order, for each pass ove
 CLUSTER = 16  # Gaussian elements that are joined in larger groups slow the mixing of their scales.
 SATURATED = 2.5  # Squares for each Gaussian element. With fewer, two scales trade off slowly.
 FEW_STATES = 5  # Up to here each pair of a chain's states gets code of its own.
-JOINT_STATES = 64  # Joint values of tied elements that are enumerated even if exchanges would do.
+JOINT_STATES = 512  # Joint values of tied elements that are enumerated even if exchanges would do.
 
 # Limits on compile time and memory.
+PARENTS = 256  # Elements that move with whitened latents, for a factorisation every few.
 LOOP = 10  # Statements from one line, from which they are rolled up into one.
+UNSEEN_PER_SEEN = 40  # The room that a series must have, above the largest count that is seen.
 THINNINGS = 40  # Binomial children of one count, each of which gets code of its own.
 LINKS = 300  # Steps times pairs of states, up to which each link of a chain gets its own code.
 PICKED = 10_000  # Elements of a term for each label, whose places are all listed while planning.

@@ -46,7 +46,8 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
             yield Declined([site], found)
             continue
         largest = max((fold(y).max() for y in found if y.known), default=0)
-        cost = max(largest / costs.SEEN_COUNT, len(found) / costs.THINNINGS)
+        room = counts.most_unseen(jnp.result_type(float)) / costs.UNSEEN_PER_SEEN
+        cost = max(largest / room, len(found) / costs.THINNINGS)
         reason = f"{len(found)} counts of up to {largest:.0f} are seen of each element"
         yield Offer([site], partial(Counts, site, problem.terms, found), cost, reason)
 

@@ -129,9 +129,11 @@ def _bordered(
     # Crossed factors mix well when they are drawn in turn, so much fill would not pay.
     alone = (form.coupling([site]) for site in inner)
     crossed = largest > costs.CLUSTER and all(x and x.largest <= costs.CLUSTER for x in alone)
-    for site in border if largest > costs.CLUSTER else ():  # Such as the first state of a chain.
-        wider = form.coupling([*inner, site])
-        if wider and len(wider.first) - len(coupling.first) < coupling.size / 2:
+    # A border takes a solve for each element, so a chain's first state, or the means of several
+    # chains, are cheaper in the pattern.
+    for site in border if largest > costs.CLUSTER else ():
+        wider, most = form.coupling([*inner, site]), coupling.size * max(site.size, 2) / 4
+        if wider and len(wider.first) - len(coupling.first) < most:
             inner, coupling = [*inner, site], wider
     size, edges = coupling.size, len(coupling.first)
     most = (

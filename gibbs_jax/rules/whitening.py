@@ -226,13 +226,27 @@ def _stand_in(sites: Sequence[Site], terms: Sequence[Term]) -> StandIn | None:
 
 
 def _parents(stand_in: StandIn, problem: Problem) -> list[Site]:
-    """The few continuous sites that the stand-in depends on."""
+    """The continuous sites that the stand-in depends on."""
     parents: list[Site] = []
     for site in problem.open:
         fixed = site.kind != "integer" and not any(bound.variables for bound in site.bounds)
         if fixed and site not in stand_in.sites and touching(stand_in.form.terms, site):
-            parents += [site] * (dimension([*parents, site]) <= costs.ADAPTED_DIMENSIONS)
+            parents += [site] * (dimension([*parents, site]) <= costs.PARENTS)
     return parents
+
+
+def _groups(parents: Coordinates) -> np.ndarray:
+    """Rows of coordinates that move together. The last row may be filled up from the first.
+
+    Sites of one size mostly describe the same units, such as series, so their elements are paired.
+    """
+    if parents.size <= costs.ADAPTED_DIMENSIONS:
+        return np.arange(parents.size)[None]
+    sizes = np.diff(parents.ends)
+    order = np.lexsort((np.concatenate([*map(np.arange, sizes)]), -np.repeat(sizes, sizes)))
+    paired, half = int(np.sum(sizes == sizes.max())), max(costs.ADAPTED_DIMENSIONS // 2, 1)
+    width = max(half // paired, 1) * paired if paired <= costs.ADAPTED_DIMENSIONS else half
+    return np.resize(order, (-(-parents.size // width), width))
 
 
 class Whitened(Update):
@@ -244,6 +258,7 @@ class Whitened(Update):
         self.stand_in, self.form, self.layout = stand_in, stand_in.form, stand_in.layout
         self.terms = with_safe_logs(touching(terms, *stand_in.sites))
         self.parents = Coordinates(parents, terms) if parents else None
+        self.groups = _groups(self.parents) if self.parents else np.zeros((0, 0), int)
         own = {site.variable for site in (*stand_in.sites, *parents)}
         self.caches = all(term.log.variables <= own for term in self.terms)
         self.factor = traced(self._factorised, [term.log for term in self.form.terms])
@@ -255,12 +270,12 @@ class Whitened(Update):
             self.blocks.append(Block(names(parents), "adaptive Metropolis", reason))
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
-        zero = jnp.zeros(())
+        zero, parents = jnp.zeros(()), self.parents.flatten(env) if self.parents else None
         unset = [jnp.zeros(node.shape) for node in jax.tree.leaves(self.factor)]
         return {
             "rows": self._expansion(env),
             "whitened": [jnp.zeros(self.form.size), *unset] if self.caches else [],
-            "parents": adaptive.start(self.parents.flatten(env)) if self.parents else (),
+            "parents": () if parents is None else jax.vmap(adaptive.start)(parents[self.groups]),
             "angle": zero + 0.5,
             "tuned": zero,
             "rounding": zero,
@@ -292,18 +307,18 @@ class Whitened(Update):
             x = lax.cond(climbing, lambda: self._climbed(own, factor, x, noise - z), lambda: x)
         own |= self.form.entries(x)
 
-        accepted, learnt = jnp.array(False), memory["parents"]
+        share, learnt = jnp.zeros(()), memory["parents"]
         if self.parents:
             height -= factor.half_log_determinant()
-            accepted, (new, its), learnt = self._move_parents(third, own, z, height, learnt, tune)
-            accepted &= ~jnp.asarray(climbing)
+            share, (new, its), learnt = self._move_parents(third, own, z, height, learnt, tune)
+            accepted = (share > 0) & ~jnp.asarray(climbing)
             own |= {node: jnp.where(accepted, value, own[node]) for node, value in new.items()}
             factor = _either(accepted, its, factor)
         env.update({node: own[node] for node in env})
         if not tune:
             return memory | {
                 "whitened": jax.tree.leaves((z, factor)) if self.caches else [],
-                "accepted": memory["accepted"] + jnp.array([moved, accepted, True]),
+                "accepted": memory["accepted"] + jnp.array([moved, share, True]),
             }
         count = jnp.maximum(memory["tuned"] - CLIMBS, 0)
         rate, chance = 4 / (count + 4), jnp.exp(jnp.minimum(jnp.nan_to_num(gain, nan=-jnp.inf), 0))
@@ -441,7 +456,7 @@ class Whitened(Update):
 
         old = parents.flatten(env)
         height += parents.at(old, env)[1] + log_density(above, env)
-        return adaptive.update(key, density, old, height, memory, tune)
+        return adaptive.update_in_turn(key, density, old, height, memory, self.groups, tune)
 
 
 def _either(chosen: Flag, first: T, second: T) -> T:

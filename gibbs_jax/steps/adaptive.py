@@ -10,8 +10,10 @@ its way there mislead. A few proposals are much wider, so that a long tail is bo
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from gibbs_jax import random
 from gibbs_jax.steps.gaussian import Dense, times
@@ -89,6 +91,40 @@ def update(
         memory = _learnt(memory, jnp.where(accepted, new, old))
         memory |= {"log_step": memory["log_step"] + change, "tuned": count + 1}
     return accepted, extra, memory
+
+
+def update_in_turn(
+    key: Array,
+    log_density: Callable[[Array], tuple[Array, Any]],
+    x: Array,
+    height: Array,
+    memories: dict[str, Array],
+    groups: np.ndarray,
+    tune: bool,
+) -> tuple[Array, Any, dict[str, Array]]:
+    """An `update` for each row of `groups`, which lists coordinates, with that row of `memories`.
+
+    It returns the share that were accepted, and the by-product at the end if any was.
+    """
+
+    def one(carry: tuple[Array, Array], own: tuple) -> tuple[tuple[Array, Array], tuple]:
+        (x, height), (key, group, memory) = carry, own
+
+        def density(part: Array) -> tuple[Array, Any]:
+            found, extra = log_density(moved := x.at[group].set(part))
+            return found, ((moved, found), extra)
+
+        accepted, (new, extra), memory = update(key, density, x[group], height, memory, tune)
+        kept = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), new, carry)
+        return kept, (accepted, memory, extra if len(groups) == 1 else None)
+
+    if len(groups) == 1:
+        first = key, groups[0], jax.tree.map(lambda a: a[0], memories)
+        accepted, memory, extra = one((x, height), first)[1]
+        return accepted * 1.0, extra, jax.tree.map(lambda a: a[None], memory)
+    inputs = random.split(key, len(groups)), groups, memories
+    (x, _), (accepted, memories, _) = lax.scan(one, (x, height), inputs)
+    return jnp.mean(accepted * 1.0), log_density(x)[1], memories
 
 
 def _learnt(memory: dict[str, Array], bent: Array) -> dict[str, Array]:

@@ -1,5 +1,7 @@
 """The learnt proposal keeps a skewed and dependent law, and mixes well on it."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,3 +39,27 @@ def test_a_skewed_law_is_kept_and_crossed_quickly():
     assert_moments(x, np.array([mean, mean / 2]), np.sqrt([variance, 1 + variance / 4]))
     assert_mean((x[..., 0] - mean) * x[..., 1], variance / 2)
     assert ess_bulk(x).min() > 0.5 * x[..., 0].size
+
+
+def test_groups_that_overlap_keep_a_joint_law():
+    groups, root = np.array([[0, 1], [2, 0]]), np.array([[1, 0, 0], [0.5, 1, 0], [0.6, -0.6, 1]])
+
+    def normal(x):
+        return -jnp.sum((np.linalg.inv(root) @ x) ** 2) / 2, x
+
+    def run(key):
+        def sweep(carry, key, tune):
+            x, memories = carry
+            _, x, memories = adaptive.update_in_turn(
+                key, normal, x, normal(x)[0], memories, groups, tune
+            )
+            return (x, memories), x
+
+        keys, x = jax.random.split(key, 4000), jnp.ones(3)
+        first = x, jax.vmap(adaptive.start)(x[groups])
+        tuned = jax.lax.scan(partial(sweep, tune=True), first, keys[:500])[0]
+        return jax.lax.scan(partial(sweep, tune=False), tuned, keys[500:])[1]
+
+    x = np.asarray(jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0), 8)))
+    assert_mean(x, 0)
+    assert_mean(x[..., None] * x[..., None, :], root @ root.T)
