@@ -136,9 +136,9 @@ class Block:
         logs = (jnp.log(jnp.abs(a[-1] / b[-1])) for a, b in zip(root, factor, strict=True))
         return entries, jacobian + jnp.sum(reduce(jnp.add, logs))
 
-    def tuned(self, env: Env, stand_in: StandIn, count: Array, tune: Array | bool) -> StandIn:
+    def tuned(self, env: Env, stand_in: StandIn, count: Array) -> StandIn:
         """Learn from the `count`-th draw if that is due, which costs a few gradients."""
-        due = tune & ((count < _EVERY_DRAW) | (count % _PERIOD == 0))
+        due = (count < _EVERY_DRAW) | (count % _PERIOD == 0)
         rate = 5 / (jnp.minimum(count, _EVERY_DRAW + (count - _EVERY_DRAW) / _PERIOD) + 4)
         return lax.cond(due, lambda: self._averaged(env, stand_in, rate), lambda: stand_in)
 

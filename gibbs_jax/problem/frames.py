@@ -29,6 +29,7 @@ from gibbs_jax.problem.model import Env, Site, log_density
 StandIns = dict[str, dict[str, Array]]  # By site: the two coefficients, and the usual `sd**2`.
 
 _FAMILIES = {"Normal": 0, "StudentT": 0, "Laplace": 0, "Logistic": 0, "LogNormal": 1}  # bounds
+_EVERY_DRAW = 200
 
 
 def has_frame(site: Site) -> bool:
@@ -100,18 +101,18 @@ class Frames:
     def density(self, env: Env, stand_ins: StandIns) -> Callable[[Array], Array]:
         def at(vector: Array) -> Array:
             moved, jacobian = self.at(vector, env, stand_ins)
+            # Or XLA would work an effect out again for each row that reads it.
+            moved |= {x.variable: lax.optimization_barrier(moved[x.variable]) for x in self.framed}
             return jacobian + log_density(self.terms, moved)
 
         return at
 
+    def is_due(self, count: Array) -> Array:
+        """Whether to learn from the `count`-th draw. A change of frames costs a gradient."""
+        return (count < _EVERY_DRAW) | (count % 2 == 0)
+
     def tuned(
-        self,
-        env: Env,
-        stand_ins: StandIns,
-        vector: Array,
-        gradient: Array,
-        count: Array,
-        tune: Array | bool,
+        self, env: Env, stand_ins: StandIns, vector: Array, gradient: Array, count: Array
     ) -> StandIns:
         """Learn from the `count`-th draw, by the `error` in the slope that the stand-in gives.
 
@@ -120,7 +121,7 @@ class Frames:
         little at whatever scale the chain had reached, and so drive that scale ever lower.
         """
         rate = 5 / (count + 24)
-        found = {b.name: b.tuned(env, stand_ins[b.name], count, tune) for b in self.blocks}
+        found = {b.name: b.tuned(env, stand_ins[b.name], count) for b in self.blocks}
         zs, slopes = self.pieces(vector), self.pieces(gradient)
         for site in self.parts:
             if (old := stand_ins.get(site.name)) is None or site in self.wide:
@@ -143,7 +144,7 @@ class Frames:
             curvature = jnp.maximum(curvature, jnp.minimum(steepness, 1 / variance) / 4)
             linear = pull + curvature * mean
             new = {"linear": linear, "curvature": curvature, "variance": variance}
-            valid = tune & jnp.isfinite(linear)
+            valid = jnp.isfinite(linear)
             found[site.name] = jax.tree.map(lambda a, b, v=valid: jnp.where(v, a, b), new, old)
         return stand_ins | found
 

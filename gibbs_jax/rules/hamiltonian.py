@@ -129,7 +129,6 @@ class Hamiltonian(Update):
         self.frames, own = Frames(self.coordinates), {site.variable for site in sites}
         self.caches = all(term.log.variables <= own for term in terms)
         self.repeats = self.caches and is_large(sites)  # Otherwise other sites may set the pace.
-        self.tunes = self.coordinates.size > hamiltonian.MAX_DENSE_SIZE
         reason = f"not conjugate to {sources(terms, *sites) or 'each other'}"
         reason += f"; {self.coordinates.size} coupled continuous elements"
         self.blocks = [Block(names(sites), self.method, reason)]
@@ -175,8 +174,11 @@ class Hamiltonian(Update):
             memory = memory | {"pace": jax.tree.map(partial(jnp.where, tune), pace, memory["pace"])}
         env.update(self.frames.at(known.x, env, frames)[0])
         if frames and tune is not False:
-            frames = self.frames.tuned(env, frames, known.x, known.gradient, kernel["tuned"], tune)
-            known = known._replace(valid=known.valid & jnp.logical_not(tune))
+            count = kernel["tuned"]
+            due, old = self.frames.is_due(count), memory["frames"]
+            learnt = partial(self.frames.tuned, env, old, known.x, known.gradient, count)
+            frames = tuning.either(tune, lambda: lax.cond(due, learnt, lambda: old), lambda: old)
+            known = known._replace(valid=known.valid & ~(due & tune))
         return memory | {"kernel": kernel, "frames": frames, "known": [*known]}
 
     def report(self, memory: Memory) -> dict[str, Array]:

@@ -140,17 +140,24 @@ def _transition(
     levels = is_settled * sum(steps * REFINEMENT ** (k + 1) <= MAX_STEPS for k in range(RETRIES))
 
     def run(known: Known, momentum: Array, level: Array) -> _Run:
-        finer = jnp.asarray(REFINEMENT**level, steps.dtype)
-        first, last, taken = _integrate(
-            log_density, memory, known, momentum, step_size / finer, steps * finer, limit
-        )
+        finer = jnp.asarray(REFINEMENT ** jnp.maximum(level, 0), steps.dtype)
+        sizes = jnp.stack([jnp.tan(step_size / finer / 2), jnp.sin(step_size / finer)])
+        count = steps * finer
+        if learns:  # A probe is one drift with no kick.
+            sizes = jnp.where(level < 0, jnp.arange(2), sizes)
+            count = jnp.where(level < 0, 1, count)
+        first, last, taken = _integrate(log_density, memory, known, momentum, sizes, count, limit)
         # So far off, the energy may be mostly rounding error, which no shorter step would mend.
         slack = 16 * jnp.finfo(steps.dtype).eps * jnp.abs(first.at.height)
         slack = jnp.where(tune & (memory["tuned"] < 3 * tuning.SETTLED), slack, 0)
         error = last.energy - first.energy
         return _Run(first, last, taken, error - jnp.clip(error, -slack, slack))
 
-    (first, last, taken, error), level, accepted = _retried(run, known, noise, levels)
+    learns = "correction" in memory and tune is not False
+    axis, due = metric.probe(memory["correction"], memory["tuned"] + 1) if learns else (None, False)
+    (first, last, taken, error), probed, level, accepted = _retried(
+        run, known, noise, levels, axis, due & tune
+    )
     at_wall = ~jnp.isfinite(error)
     acceptance = jnp.where(at_wall | (level > 0), 0, jnp.exp(-jnp.maximum(error, 0)))
     diverged = ~at_wall & (error > tuning.DIVERGENT_ENERGY)
@@ -166,44 +173,59 @@ def _transition(
         surplus -= RETRY_PENALTY * level
         jump = jnp.where(accepted, last.at.x - first.at.x, 0)
         timed = _tune_duration(rest, jump, _push(memory, noise.normal), at_wall)
+        # A jump on the way to the bulk is long whatever the periods are.
+        climbs = last.at.height - first.at.height > 10 + 4 * len(jump) ** 0.5
+        timed = jax.tree.map(partial(jnp.where, climbs), rest, timed)
         return tuning.tune(timed, surplus, diverged, last.z, fall)
 
     after = memory | tuning.either(tune, tuned, lambda: tuning.record(rest, acceptance, diverged))
-    if memory.get("correction") and tune is not False:
-        secant = jnp.stack([last.at.x - first.at.x, first.at.gradient - last.at.gradient])
-        secant *= jnp.where(diverged, 0, lax.rsqrt(jnp.sum(last.z**2 + fall**2)))
+    if learns:
+        ends = jax.tree.map(lambda *x: jnp.stack(x), last, probed)
+        secants = jnp.stack([ends.at.x - first.at.x, first.at.gradient - ends.at.gradient], axis=1)
+        lengths = jnp.linalg.norm(jnp.hstack([ends.z, first.force - ends.force]), axis=1)
+        secants /= jnp.where(jnp.stack([diverged | at_wall, ~due]), jnp.inf, lengths)[:, None, None]
         diagonal = jnp.where(memory["tuned"] < metric.FIRST_FIT, after["scale"], memory["scale"])
         after["correction"], after["scale"] = metric.learn(
-            memory["correction"], diagonal, secant, after["tuned"], tune
+            memory["correction"], diagonal, secants, after["tuned"], tune
         )
     return jax.tree.map(partial(jnp.where, accepted), last.at, first.at), after
 
 
 def _retried(
-    run: Callable[[Known, Array, Array], _Run], known: Known, noise: Noise, levels: Array
-) -> tuple[_Run, Array, Array]:
-    """The first run whose error is small, its level of refinement, and whether it is accepted.
+    run: Callable[[Known, Array, Array], _Run],
+    known: Known,
+    noise: Noise,
+    levels: Array,
+    axis: Array | None,
+    probes: Flag,
+) -> tuple[_Run, _Point, Array, Array]:
+    """The first run whose error is small, a probe's end, the run's level, and its acceptance.
 
-    One loop makes the runs forward and those back, so that the gradient is compiled once.
+    One loop makes the probe along `axis`, as level -1, the runs forward and those back, so that the
+    gradient is compiled once.
     """
 
-    def attempt(carry: tuple[_Run, Array, Array, Array, Array]) -> tuple:
-        kept, level, back, _, _ = carry  # `back` is the level of the run back, or -1.
+    def attempt(carry: tuple[_Run, _Point, Array, Array, Array, Array]) -> tuple:
+        kept, probed, level, back, _, _ = carry  # `back` is the level of the run back, or -1.
         returns = back >= 0
-        ends = (kept.last.at, -kept.last.momentum, back), (kept.first.at, noise.normal, level)
+        momentum = noise.normal if axis is None else jnp.where(level < 0, axis, noise.normal)
+        ends = (kept.last.at, -kept.last.momentum, back), (kept.first.at, momentum, level)
         new = run(*jax.tree.map(partial(jnp.where, returns), *ends))
         is_finite = jnp.isfinite(new.error)
         fails = is_finite & (jnp.abs(new.error) > RETRIED_ENERGY)
-        again = ~returns & fails & (level < levels)
+        again = (level < 0) | (~returns & fails & (level < levels))
         accepted = jnp.where(returns, fails, is_finite & (new.error < noise.exponential[2]))
         going = again | (accepted & (back + 1 < level))
         kept = jax.tree.map(partial(jnp.where, returns), kept, new)
-        return kept, level + again, jnp.where(again, back, back + 1), accepted, going
+        if axis is not None:
+            probed = jax.tree.map(partial(jnp.where, level < 0), new.last, probed)
+        return kept, probed, level + again, jnp.where(again, back, back + 1), accepted, going
 
     origin, zero = _Point(known, *[jnp.zeros_like(known.x)] * 4), jnp.zeros_like(known.height)
-    first: tuple = _Run(origin, origin, zero, zero), jnp.int32(0), jnp.int32(-1), False, True
-    kept, level, _, accepted, _ = lax.while_loop(lambda carry: carry[-1], attempt, first)
-    return kept, level, accepted
+    level = -jnp.asarray(probes, jnp.int32)
+    first: tuple = _Run(origin, origin, zero, zero), origin, level, jnp.int32(-1), False, True
+    kept, probed, level, _, accepted, _ = lax.while_loop(lambda carry: carry[-1], attempt, first)
+    return kept, probed, level, accepted
 
 
 def _push(memory: Memory, z: Array) -> Array:
@@ -225,13 +247,13 @@ def _integrate(
     memory: Memory,
     known: Known,
     momentum: Array,
-    step_size: Array,
+    sizes: Array,
     steps: Array,
     limit: Array,
 ) -> tuple[_Point, _Point, Array]:
     """A trajectory's two ends and its steps. It stops at a wall or on diverging.
 
-    It is reversible only if there is no `limit` on the speed.
+    `sizes` are the kick and the drift. It is reversible only if there is no `limit` on the speed.
     """
     kinetic = jnp.sum(momentum**2) / 2
 
@@ -254,7 +276,7 @@ def _integrate(
         )
         return taken + 1, first, _Point(at, way, z, momentum + kick * force, force)
 
-    sizes, zeros = jnp.stack([jnp.tan(step_size / 2), jnp.sin(step_size)]), jnp.zeros_like(momentum)
+    zeros = jnp.zeros_like(momentum)
     begin = jax.tree.map(partial(jnp.where, known.valid), known, Known.only(known.x))
     begin = begin._replace(valid=jnp.array(True))
     origin = _Point(begin, zeros, zeros, momentum, _pull(memory, begin.gradient))

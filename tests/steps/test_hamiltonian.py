@@ -11,6 +11,7 @@ from monte_carlo import assert_mean, assert_moments
 from steps.fitted_targets import assert_law, branch, density, separated, skewed, sweeps, walled
 
 from gibbs_jax import random
+from gibbs_jax.diagnostics import ess_bulk
 from gibbs_jax.steps import hamiltonian, nuts
 
 both_kernels = pytest.mark.parametrize("kernel", [hamiltonian, nuts], ids=["hmc", "nuts"])
@@ -71,20 +72,26 @@ def test_retries_keep_a_funnel_and_move_in_its_neck():
     assert_mean(ends[None, :, 0] < -1.5, 0.158655)
 
 
-def test_the_metric_of_a_large_block_learns_a_stiff_and_a_slow_direction():
-    size = 150
-    axes = np.linalg.qr(np.random.default_rng(0).normal(size=(size, 2)))[0]
-    whitener = (np.eye(size) + axes * [29, -0.9] @ axes.T) * np.geomspace(0.1, 10, size)
+@pytest.mark.parametrize(("size", "ripple"), [(150, 0.0), (6000, 0.15)])
+def test_the_metric_of_a_large_block_learns_a_stiff_and_a_slow_direction(size, ripple):
+    """The ripple joins all neighbours, which no metric undoes, and makes every secant noisy."""
+    axes = np.linalg.qr(np.random.default_rng(0).normal(size=(size, 2)))[0].T
+
+    def whitened(x):
+        x = x * np.geomspace(0.1, 10, size)
+        x = x + (x @ axes.T * np.array([29, -0.9])) @ axes
+        return x + ripple * jnp.roll(x, 1, axis=-1)
 
     def log_density(x):
-        return -jnp.sum((whitener @ x) ** 2) / 2
+        return -jnp.sum(whitened(x) ** 2) / 2
 
     run = jax.jit(partial(sweeps, hamiltonian, jax.random.key(0), log_density), static_argnums=2)
     x = jnp.ones(size)
     (x, memory), _ = run(x, hamiltonian.start(x), 1000, jnp.array(True))
-    z = np.asarray(run(x, memory, 1000, jnp.array(False))[1]) @ whitener.T
+    z = np.asarray(whitened(run(x, memory, 1000, jnp.array(False))[1]))
     assert memory["duration"] / memory["step_size"] < 15  # A diagonal metric needs over 100 steps.
-    assert_moments((z @ axes)[None], 0, 1)
+    assert ess_bulk((z @ axes.T)[None]).min() > 200
+    assert_moments((z @ axes.T)[None], 0, 1)
     assert_mean(np.mean(z**2, axis=-1)[None], 1)
 
 
