@@ -101,6 +101,11 @@ def is_converted(value: Any) -> bool:
     return type(value).__name__ == "TypedNdArray"
 
 
+def is_threefry(dtype: Any) -> bool:
+    """Whether a dtype is that of the default generator's keys."""
+    return not isinstance(dtype, np.dtype) and str(dtype) == "key<fry>"
+
+
 def jaxpr_parts(closed: Any) -> tuple[Any, Any]:
     """The equations and the constants. Only old versions of JAX have two types for these."""
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())

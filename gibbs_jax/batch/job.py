@@ -18,7 +18,7 @@ from gibbs_jax.driver.processes import Team
 from gibbs_jax.driver.programs import step_stats
 from gibbs_jax.driver.runner import runner_for
 from gibbs_jax.driver.verdict import Judge
-from gibbs_jax.engine.compiling import default_platform
+from gibbs_jax.engine.devices import default_platform
 from gibbs_jax.engine.state import is_float, nbytes
 from gibbs_jax.engine.step import counts, doubts
 from gibbs_jax.engine.tracing import MAX_ITERATIONS

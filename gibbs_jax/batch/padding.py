@@ -16,7 +16,7 @@ import numpy as np
 from gibbs_jax.batch.members import Members, read_member
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.errors import ModelError
-from gibbs_jax.problem.density import Density, densities, environment, trial_point
+from gibbs_jax.problem.density import Density, densities, environment, fixed_bounds, trial_point
 from gibbs_jax.problem.model import Site
 from gibbs_jax.reading.reader import Reader
 from gibbs_jax.reading.recording import Recorder
@@ -161,7 +161,7 @@ def _point(sites: Mapping[str, Site], seed: int) -> Iterator[tuple[str, np.ndarr
     for name, site in sites.items():
         value = plain[site.variable]
         if site.kind in ("real", "integer"):
-            low, high = (fold(b) if b and b.known else np.nan for b in (site.low, site.high))
+            low, high = fixed_bounds(site)
             low = np.where(np.isfinite(low), low, np.where(np.isfinite(high), high - reach, 0))
             width = np.where(np.isfinite(high), high - low, reach) + (site.kind == "integer")
             value = low + width * rng.uniform(0.01, 0.99, site.shape)

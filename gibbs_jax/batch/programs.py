@@ -4,7 +4,7 @@ Each chain of each member is one chain of the runner. What it needs of its membe
 in its state, in entries that no sweep changes, so the runner's staging treats them as data.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,8 +18,9 @@ from gibbs_jax.derive.sampler import DerivedSampler
 from gibbs_jax.derive.starts import NO_FAILURE
 from gibbs_jax.driver.compiler import Pool
 from gibbs_jax.engine import graph
-from gibbs_jax.engine.compiling import Recent, default_platform, options
-from gibbs_jax.engine.folding import fold, is_expansion
+from gibbs_jax.engine.compiling import Recent, compiled, settings
+from gibbs_jax.engine.devices import default_platform
+from gibbs_jax.engine.folding import in_numpy, is_expansion
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.staging import power_of_two, working_bytes
@@ -34,7 +35,7 @@ _LOOPS = frozenset({"while", "scan", "cond"})
 _BYTES = {"cpu": 2**24}  # for the members that are worked on together
 _ACCELERATOR_BYTES = 2**28
 _MEMBERS_A_CALL = 16
-_compiled = Recent(16)
+_recent = Recent(16)
 
 
 class _Graph(NamedTuple):
@@ -125,14 +126,13 @@ class Template:
             is_array = not (isinstance(node.aval, tuple) or is_key(node) or is_expansion(node))
             return is_array and bool(node.variables) and node.variables <= own
 
-        return list(filter(is_fixed, graph.ancestors(outputs, is_leaf=is_fixed)))
+        return graph.frontier(outputs, is_fixed)
 
     def _on_state(self, part: _Graph, wrap: Callable[[Any], Any]) -> Program:
         """A graph whose last input is a member's state, as a program on a runner's state."""
         *key, inner = part.inputs
-        old = self._held + jax.tree.leaves(inner)
-        new = jax.tree.leaves([self.state["_member"], self.state["_chain"]])
-        outputs, effects = graph.replace(part[1:], dict(zip(old, new, strict=True)))
+        moved = graph.paired((self._held, inner), (self.state["_member"], self.state["_chain"]))
+        outputs, effects = graph.replace(part[1:], moved)
         return Program.from_graph((*key, self.state), wrap(outputs), effects)
 
     def _watched(self, new: State) -> State:
@@ -163,22 +163,17 @@ def for_each_member(
     program = Program.from_graph((dict(member),), list(outputs))
     nodes, platform = graph.ancestors(program.code.outputs), default_platform()
     budget = _BYTES.get(platform, _ACCELERATOR_BYTES) // max(working_bytes(nodes), 1)
-    if not any(graph.contains(node, _LOOPS) for node in nodes):
-        part, size = partial(_in_numpy, program), max(1, budget)
-    else:
+    share: Callable[..., Iterator[list[np.ndarray]]]
+    if any(graph.contains(node, _LOOPS) for node in nodes):
         size = _MEMBERS_A_CALL if platform == "cpu" else power_of_two(budget, 1, 4096)
-        setting = (program.code, size, platform, jax.config.jax_enable_x64)
-        compiled = _compiled.get(setting, lambda: _compile(program, size, platform))
-        part = partial(_in_jax, compiled, jax.device_put(program), size)
-
-    def work(arrays: Arrays, first: int) -> list[np.ndarray]:
-        return part({name: x[first : first + size] for name, x in arrays.items()})
+        work, share = _for_members(program, size), pool.map
+    else:  # Graphs are built under no lock, so only compiled work is shared among threads.
+        size, work, share = max(1, budget), partial(in_numpy, jax.vmap(program)), map
 
     def run(arrays: Arrays) -> list[np.ndarray]:
         firsts = range(0, _count(arrays), size)
-        # Graphs are built under no lock, so only compiled work is shared among threads.
-        parts = (map if part.func is _in_numpy else pool.map)(partial(work, arrays), firsts)
-        return [np.concatenate(each) for each in zip(*parts, strict=True)]
+        parts = ({name: x[first : first + size] for name, x in arrays.items()} for first in firsts)
+        return [np.concatenate(each) for each in zip(*share(work, parts), strict=True)]
 
     return run
 
@@ -187,23 +182,22 @@ def _count(arrays: Arrays) -> int:
     return len(next(iter(arrays.values())))
 
 
-def _in_numpy(program: Program, arrays: Arrays) -> list[np.ndarray]:
-    inputs = jax.tree.map(graph.variable, dict(arrays))
-    outputs = graph.trace(jax.vmap(program), inputs)
-    return fold(outputs, {inputs[name]: array for name, array in arrays.items()})
+def _for_members(program: Program, size: int) -> Callable[[Arrays], list[np.ndarray]]:
+    """`program`, compiled for up to `size` members at a time."""
 
-
-def _compile(program: Program, size: int, platform: str) -> Callable[..., Any]:
     def mapped(program: Program, arrays: Arrays) -> list[jax.Array]:
         # On a CPU no member should wait for the slowest one's loop.
-        return lax.map(program, arrays) if platform == "cpu" else jax.vmap(program)(arrays)
+        on_cpu = default_platform() == "cpu"
+        return lax.map(program, arrays) if on_cpu else jax.vmap(program)(arrays)
 
-    lowered = jax.jit(mapped).lower(program, graph.examples(program.code.inputs[0], (size,)))
-    return lowered.compile(options(platform, one_thread=True, is_hot=True))
+    like, held = graph.examples(program.code.inputs[0], (size,)), jax.device_put(program)
+    build = partial(compiled, mapped, program, like, is_hot=True)
+    call = _recent.get((program.code, size, settings()), build)
 
+    def run(arrays: Arrays) -> list[np.ndarray]:
+        count = _count(arrays)
+        rows = np.minimum(np.arange(size), count - 1)
+        results = call(held, {name: array[rows] for name, array in arrays.items()})
+        return [np.asarray(result)[:count] for result in results]
 
-def _in_jax(compiled: Callable[..., Any], program: Program, size: int, arrays: Arrays) -> list[Any]:
-    count = _count(arrays)
-    rows = np.minimum(np.arange(size), count - 1)
-    results = compiled(program, {name: array[rows] for name, array in arrays.items()})
-    return [np.asarray(result)[:count] for result in results]
+    return run

@@ -149,7 +149,7 @@ def _rounded_worse(logs: list[list[Node]], point: _Point) -> np.ndarray:
     def is_given(node: Node) -> bool:  # What is discrete, such as a test of a support, stays put.
         return not is_real(node) or not node.inputs or graph.has_value(node)
 
-    given = list(filter(is_given, graph.ancestors(logs, is_leaf=is_given)))
+    given = graph.frontier(logs, is_given)
     exact = dict(zip(given, fold(given, point.env, keep_wide=True), strict=True))
 
     def trial() -> list[float]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -50,25 +51,20 @@ class Reporter:
         return 0
 
 
-@register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class DerivedStep:
     """`(key, state) -> state`, right for any state. Loops use `prepare` once and then `looped`."""
 
-    def __init__(self, prepare: Program, looped: Program, reporter: Reporter) -> None:
-        self.prepare, self.looped, self._reporter = prepare, looped, reporter
+    prepare: Program
+    looped: Program
+    reporter: Reporter = field(metadata={"static": True})
 
     def __call__(self, key: Array, state: State) -> State:
         return self.looped(key, self.prepare(state))
 
     def report(self, state: State) -> dict[str, Array]:
-        return self._reporter.read(state["_tuning"])
-
-    def tree_flatten(self) -> tuple[tuple[Program, Program], Reporter]:
-        return (self.prepare, self.looped), self._reporter
-
-    @classmethod
-    def tree_unflatten(cls, reporter: Reporter, parts: Sequence[Program]) -> DerivedStep:
-        return cls(parts[0], parts[1], reporter)
+        return self.reporter.read(state["_tuning"])
 
 
 class Programs:

@@ -19,7 +19,7 @@ from numpyro.distributions import constraints
 
 from gibbs_jax.derive.programs import Programs
 from gibbs_jax.engine import graph
-from gibbs_jax.engine.compiling import Recent
+from gibbs_jax.engine.compiling import Recent, settings
 from gibbs_jax.engine.graph import CALLBACKS, Node
 from gibbs_jax.engine.program import Code
 from gibbs_jax.engine.state import nbytes
@@ -94,8 +94,8 @@ class _Incomparable(Exception):
 def reused(model: Model, build: Callable[[], Programs]) -> Programs:
     """`build()`, or what it gave not long ago for an equal model."""
     identity = _identity(model, MAX_BYTES)
-    config = jax.config.jax_enable_x64, jax.config.jax_default_device
-    return build() if identity is None else _recent.get(graph.Structure((identity, config)), build)
+    key = graph.Structure((identity, settings()))
+    return build() if identity is None else _recent.get(key, build)
 
 
 def _identity(part: Any, max_bytes: float = np.inf) -> Hashable:

@@ -93,8 +93,12 @@ def derive(
     return DerivedSampler(request)
 
 
-def derive_or_reuse(model: Callable[..., Any], data: Mapping[str, Any] | None) -> DerivedSampler:
-    """`derive` with its defaults. It plans and traces nothing for a model that it has just seen."""
+def derive_or_reuse(
+    model: Callable[..., Any], data: Mapping[str, Any] | None, **options: Any
+) -> DerivedSampler:
+    """`derive`. With default options it plans and traces nothing for a model that it just saw."""
+    if any(options.values()):
+        return derive(model, data, **options)
     given = arguments_for(model, data)
     readings = Readings(model, given, (), at_once=jnp.result_type(float) == jnp.float32)
     request, read = _Request(model, given, readings, {}, {}, textbook=False), readings.model()

@@ -20,13 +20,13 @@ from jax import Array, lax
 from gibbs_jax import random
 from gibbs_jax.derive.components import Guess, guesses_from_data
 from gibbs_jax.derive.repair import Entries, Repair, environment, without_own_bounds
-from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.engine.staging import power_of_two
 from gibbs_jax.engine.state import fixed_key
 from gibbs_jax.errors import ModelError, ModelWarning
 from gibbs_jax.labels import InParts, as_sites
 from gibbs_jax.problem.coordinates import constrain, free_shape, unconstrain
+from gibbs_jax.problem.density import fixed_bounds
 from gibbs_jax.problem.model import Env, Model, Site
 
 ATTEMPTS = 400
@@ -90,7 +90,7 @@ def _in_support(site: Site, value: np.ndarray) -> bool:
         return bool(np.all(value > 0) and np.allclose(value.sum(axis=-1), 1))
     if site.kind == "other":
         return bool(np.all(site.constraint(value)))
-    low, high = (fold(b) if b and b.known else np.nan for b in (site.low, site.high))
+    low, high = fixed_bounds(site)
     if site.kind == "integer":
         return not np.any((value < low) | (value > high) | (value != np.round(value)))
     return not np.any((value <= low) | (value >= high))

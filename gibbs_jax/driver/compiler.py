@@ -22,9 +22,9 @@ from gibbs_jax.driver.layout import (
 )
 from gibbs_jax.driver.loop import Loop
 from gibbs_jax.engine import graph
-from gibbs_jax.engine.compiling import Recent, options
+from gibbs_jax.engine.compiling import Recent, options, settings
 from gibbs_jax.engine.devices import platform_of, sharded
-from gibbs_jax.engine.graph import CALLBACKS, examples
+from gibbs_jax.engine.graph import CALLBACKS, Node, examples
 from gibbs_jax.engine.interpreter import Routine, declared, held
 from gibbs_jax.engine.program import Code, Program
 from gibbs_jax.engine.state import same_structure
@@ -33,6 +33,7 @@ from gibbs_jax.host import private_folder
 
 T = TypeVar("T")
 Compiled = Future[Callable[..., Any]]
+Axes = tuple[Sequence[int | None], Any]  # Where the chains are in each argument, and in results.
 _INTEGER = jax.ShapeDtypeStruct((), np.int32)
 _recent = Recent(128)
 # The number of runs that interpreting must repay. It is no real count of chains, so that a chain's
@@ -76,42 +77,6 @@ class Pool(ThreadPoolExecutor):
         return super().submit(run)
 
 
-class Compiler:
-    """Lowers functions on this thread, and compiles them on `pool` meanwhile."""
-
-    def __init__(self, layout: Layout, pool: Pool) -> None:
-        self._layout, self._pool = layout, pool
-
-    def submit(
-        self,
-        function: Callable[..., Any],
-        *examples: Any,
-        axes: tuple[Sequence[int | None], Any],
-        donate: Sequence[int] = (),
-        is_hot: bool = False,
-    ) -> Future[Callable[..., Any]]:
-        """`axes` says where the chains are in each argument, and in the results."""
-        chosen = options(self._layout.platform, self._layout.one_thread, is_hot)
-        lowered = self.jitted(function, axes, donate).lower(*examples)
-        return self._pool.submit(lowered.compile, chosen)
-
-    def jitted(
-        self,
-        function: Callable[..., Any],
-        axes: tuple[Sequence[int | None], Any],
-        donate: Sequence[int] = (),
-    ) -> Any:
-        layout = self._layout
-        if not layout.mesh:
-            return jax.jit(function, donate_argnums=tuple(donate))
-        return jax.jit(
-            sharded(function, layout.mesh, *axes),
-            in_shardings=tuple(map(layout.sharding, axes[0])),
-            out_shardings=jax.tree.map(layout.sharding, axes[1]),
-            donate_argnums=tuple(donate),
-        )
-
-
 class CompiledPhase(NamedTuple):
     """`enter` is None where it would do nothing, and so is `finish`."""
 
@@ -139,6 +104,90 @@ class CompiledChain(NamedTuple):
         return [future.result() for future in futures]
 
 
+class Compiler:
+    """Lowers functions on this thread, and compiles them on `pool` meanwhile."""
+
+    def __init__(self, layout: Layout, pool: Pool) -> None:
+        self._layout, self._pool = layout, pool
+
+    def start(self, seed: Code, init: Code) -> Compiled:
+        """From the two programs' data, the run's key and chains' numbers to keys and states."""
+        chain_key, start_key = seed.outputs
+        state, effects = graph.replace((init.outputs, init.effects), {init.inputs[0]: start_key})
+        inputs = (seed.parameters, init.parameters), *seed.inputs
+        return self._run_once(inputs, (chain_key, state), effects)
+
+    def phase(self, phase: Phase, keep: Code | None, thins: bool) -> CompiledPhase:
+        step, prepare, layout = phase.step.code, phase.prepare.code, self._layout
+        loop = Loop(step, keep, thins, layout)
+        recording, invariants, axes = loop.recording, loop.stages.invariant_nodes, layout.axes
+        data, keep_data = examples(step.parameters), examples(keep.parameters) if keep else []
+        key, state = examples(step.inputs, axes)
+        records = examples(recording.records, (loop.rows, *axes)) if recording else []
+        advance = self.submit(
+            loop.advance,
+            *((data, keep_data), examples(invariants, axes), key, state, records, *[_INTEGER] * 4),
+            axes=((None, 0, 0, 0, 1, None, None, None, None), (0, 1, 0)),
+            donate=[4],
+            is_hot=bool(keep),
+        )
+        enter = finish = None
+        if invariants or prepare.effects or prepare.outputs != prepare.inputs[0]:
+            invariants = graph.replace(invariants, graph.paired(step.inputs[1], prepare.outputs))
+            inputs = prepare.parameters, step.parameters, *prepare.inputs
+            enter = self._run_once(inputs, (prepare.outputs, invariants), prepare.effects)
+        if recording and recording.finished:
+            buffers = examples(recording.finished, (loop.rows, *axes))
+            finish = self.submit(
+                partial(recording.finish, layout.each),
+                *(keep_data, state, records, buffers, _INTEGER, _INTEGER),
+                axes=((None, 0, 1, 1, None, None), 1),
+                donate=[3],
+            )
+        return CompiledPhase(loop, enter, advance, finish)
+
+    def submit(
+        self,
+        function: Callable[..., Any],
+        *examples: Any,
+        axes: Axes,
+        donate: Sequence[int] = (),
+        is_hot: bool = False,
+    ) -> Compiled:
+        chosen = options(self._layout.platform, self._layout.one_thread, is_hot)
+        lowered = self.jitted(function, axes, donate).lower(*examples)
+        return self._pool.submit(lowered.compile, chosen)
+
+    def jitted(self, function: Callable[..., Any], axes: Axes, donate: Sequence[int] = ()) -> Any:
+        layout = self._layout
+        if not layout.mesh:
+            return jax.jit(function, donate_argnums=tuple(donate))
+        return jax.jit(
+            sharded(function, layout.mesh, *axes),
+            in_shardings=tuple(map(layout.sharding, axes[0])),
+            out_shardings=jax.tree.map(layout.sharding, axes[1]),
+            donate_argnums=tuple(donate),
+        )
+
+    def _run_once(self, inputs: tuple, outputs: Any, effects: Sequence[Node]) -> Compiled:
+        """A graph that each chain runs only once. Chains share the first two of three `inputs`."""
+        layout = self._layout
+        if layout.has_few_chains and not effects and (run := _interpreted(inputs, outputs)):
+            ready: Compiled = Future()
+            ready.set_result(run)
+            return ready
+
+        def once(first: Any, second: Any, own: Any) -> Any:
+            def one_chain(own: Any) -> Any:
+                env = graph.paired(inputs, (first, second, own))
+                return graph.evaluate((effects, outputs), env)[1]
+
+            return layout.each(one_chain)(own)
+
+        like = *examples(inputs[:2]), examples(inputs[2], layout.axes)
+        return self.submit(once, *like, axes=((None, None, 0), 0))
+
+
 def compile_chain(
     chain: Chain,
     num_chains: int,
@@ -151,23 +200,21 @@ def compile_chain(
     platform, devices = platform_of(devices), devices[:num_chains]
     share, limit = -(-num_chains // len(devices)), memory_limit(devices)
     per_device, spare_cores = group_size(platform, share), cores >= 2 * num_chains
-    config = jax.config
-    flags = config.jax_enable_x64, config.jax_threefry_partitionable
-    setting = (platform, devices, config.jax_default_device, flags)
 
     def once(parts: Any, details: Hashable, build: Callable[[], T]) -> T:
-        return _recent.get((jax.tree.structure(parts), details, setting), build)
+        key = jax.tree.structure(parts), details, platform, devices, settings()
+        return _recent.get(key, build)
 
     def assemble(per_device: int) -> CompiledChain:
         layout = choose_layout(chain, platform, devices, per_device, spare_cores)
         compiler = Compiler(layout, pool)
 
         def phase(phase: Phase, keep: Program | None, thins: bool) -> CompiledPhase:
-            build = partial(_compile_phase, phase, keep.code if keep else None, thins, layout)
-            return once((phase, keep), (thins, layout), partial(build, compiler))
+            build = partial(compiler.phase, phase, keep.code if keep else None, thins)
+            return once((phase, keep), (thins, layout), build)
 
         # Each part is remembered too, so that another `keep` compiles only sampling.
-        build = partial(_compile_start, chain.seed.code, chain.init.code, layout, compiler)
+        build = partial(compiler.start, chain.seed.code, chain.init.code)
         start = once((chain.seed, chain.init), layout, build)
         sampling, warmup = phase(chain.sampling, chain.keep, thins), None
         if chain.warmup is not None:
@@ -190,104 +237,12 @@ def compile_chain(
 
 
 def _uses_lapack(chain: Chain) -> bool:
-    programs = jax.tree.leaves(chain, lambda part: isinstance(part, Program))
-    nodes = graph.ancestors([program.code.outputs for program in programs])
+    nodes = graph.ancestors([program.code.outputs for program in chain.programs])
     return any(graph.contains(node, LAPACK) for node in nodes)
 
 
-def _compile_start(seed: Code, init: Code, layout: Layout, compiler: Compiler) -> Compiled:
-    if layout.has_few_chains and not init.effects:
-        key, start_key = seed.outputs
-        state = graph.replace(init.outputs, {init.inputs[0]: start_key})
-        if run := _interpreted((seed.parameters, init.parameters, seed.inputs), (key, state)):
-            return _ready(run)
-    return compiler.submit(
-        partial(_start, seed, init, layout),
-        examples((seed.parameters, init.parameters)),
-        examples(seed.inputs[0]),
-        examples(seed.inputs[1], layout.axes),
-        axes=((None, None, 0), 0),
-    )
-
-
-def _compile_enter(loop: Loop, prepare: Code, compiler: Compiler) -> Compiled:
-    step = loop.stages.code
-    if loop.layout.has_few_chains and not prepare.effects:
-        pairs = zip(jax.tree.leaves(step.inputs[1]), jax.tree.leaves(prepare.outputs), strict=True)
-        invariants = graph.replace(loop.stages.invariant_nodes, dict(pairs))
-        inputs = prepare.parameters, step.parameters, prepare.inputs
-        if run := _interpreted(inputs, (prepare.outputs, invariants)):
-            return _ready(run)
-    return compiler.submit(
-        partial(_enter, loop, prepare),
-        examples(prepare.parameters),
-        examples(step.parameters),
-        examples(prepare.inputs[0], loop.layout.axes),
-        axes=((None, None, 0), 0),
-    )
-
-
-def _ready(function: Callable[..., Any]) -> Compiled:
-    future: Compiled = Future()
-    future.set_result(function)
-    return future
-
-
-def _compile_phase(
-    phase: Phase, keep: Code | None, thins: bool, layout: Layout, compiler: Compiler
-) -> CompiledPhase:
-    step, prepare = phase.step.code, phase.prepare.code
-    loop = Loop(step, keep, thins, layout)
-    recording, axes = loop.recording, layout.axes
-    data, keep_data = examples(step.parameters), examples(keep.parameters) if keep else []
-    key, state = examples(step.inputs, axes)
-    records = examples(recording.records, (loop.rows, *axes)) if recording else []
-    invariants = examples(loop.stages.invariant_nodes, axes)
-
-    span = [_INTEGER] * 4
-    advance = compiler.submit(
-        loop.advance,
-        (data, keep_data),
-        invariants,
-        key,
-        state,
-        records,
-        *span,
-        axes=((None, 0, 0, 0, 1, None, None, None, None), (0, 1, 0)),
-        donate=[4],
-        is_hot=bool(keep),
-    )
-    enter = finish = None
-    if invariants or prepare.effects or prepare.outputs != prepare.inputs[0]:
-        enter = _compile_enter(loop, prepare, compiler)
-    if recording and recording.finished:
-        buffers = examples(recording.finished, (loop.rows, *axes))
-        finish = compiler.submit(
-            partial(recording.finish, layout.each),
-            *(keep_data, state, records, buffers, _INTEGER, _INTEGER),
-            axes=((None, 0, 1, 1, None, None), 1),
-            donate=[3],
-        )
-    return CompiledPhase(loop, enter, advance, finish)
-
-
-def _start(seed: Code, init: Code, layout: Layout, data: Any, key: Any, numbers: jax.Array) -> Any:
-    def one_chain(number: jax.Array) -> Any:
-        chain_key, start_key = Program(seed, data[0])(key, number)
-        return chain_key, Program(init, data[1])(start_key)
-
-    return layout.each(one_chain)(numbers)
-
-
-def _enter(loop: Loop, prepare: Code, prepare_data: Any, data: Any, state: Any) -> Any:
-    return loop.enter(Program(prepare, prepare_data), data, state)
-
-
 def _interpreted(inputs: tuple, outputs: Any) -> Callable[..., Any] | None:
-    """The function from pytrees of variables to a pytree of nodes, unless it is better compiled.
-
-    It spares the compilation of what a chain runs only once.
-    """
+    """The function from pytrees of variables to a pytree of nodes, unless it is better compiled."""
     variables, (results, tree) = jax.tree.leaves(inputs), jax.tree.flatten(outputs)
     if any(graph.contains(node, CALLBACKS) for node in graph.ancestors(results)):
         return None

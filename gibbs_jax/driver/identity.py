@@ -32,7 +32,7 @@ from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.state import fixed_key, named_leaves, with_keys
 from gibbs_jax.engine.tracing import Chain
 from gibbs_jax.partials import bound_arguments
-from gibbs_jax.problem.density import densities, environment
+from gibbs_jax.problem.density import densities, environment, fixed_bounds
 from gibbs_jax.problem.model import Model, Role, Site
 from gibbs_jax.storage.record import Fingerprint, Record, flat_state
 
@@ -270,9 +270,8 @@ def _probe_sweep(chain: Chain, chain_keys: np.ndarray, state: Mapping[str, np.nd
     for number in (0, -1):
         leaves = (state[name][number] for name in named_leaves(step.code.inputs[1]))
         inputs = with_keys((chain_keys[number], tree.unflatten(leaves)), step.code.inputs)
-        moved = fold(step.code.outputs, step.env(*inputs))
-        kept = fold(chain.keep.code.outputs, chain.keep.env(moved))
-        for name, value in (named_leaves(moved) | kept).items():
+        moved = step.in_numpy(*inputs)
+        for name, value in (named_leaves(moved) | chain.keep.in_numpy(moved)).items():
             row = sketch(value, 100 * _rounding(value.dtype))
             rows.setdefault(f"entry {name!r}", []).append(row)
     return {name: np.array(table) for name, table in rows.items()}
@@ -285,7 +284,7 @@ def _rounding(dtype: np.dtype) -> float:
 def _invented(site: Site, seed: int) -> np.ndarray:
     """A value within the site's bounds, as far as those are fixed."""
     x = np.asarray(np.random.RandomState(seed).uniform(0.3, 0.7, site.shape))
-    low, high = (fold(b) if b is not None and b.known else np.nan for b in (site.low, site.high))
+    low, high = fixed_bounds(site)
     if site.kind == "simplex":
         x = x / x.sum(axis=-1, keepdims=True)
     elif site.kind == "integer":

@@ -13,13 +13,7 @@ from gibbs_jax.engine.accelerator import on_platform
 from gibbs_jax.engine.devices import mesh_of, spec
 from gibbs_jax.engine.graph import CALLBACKS
 from gibbs_jax.engine.program import Code, Program
-from gibbs_jax.engine.staging import (
-    MAX_BLOCK,
-    MIN_BLOCK,
-    Stages,
-    power_of_two,
-    working_bytes,
-)
+from gibbs_jax.engine.staging import MAX_BLOCK, MIN_BLOCK, Stages, power_of_two, working_bytes
 from gibbs_jax.engine.state import nbytes
 from gibbs_jax.engine.tracing import Chain
 
@@ -160,8 +154,7 @@ class Capacity:
 
     def guess(self) -> int:
         """The chains in a group, judged by the largest array that each would have for itself."""
-        programs = jax.tree.leaves(self._chain, lambda part: isinstance(part, Program))
-        largest = max(working_bytes(_own_nodes(program)) for program in programs)
+        largest = max(working_bytes(_own_nodes(program)) for program in self._chain.programs)
         return self._even(self._room // max(largest, 1))
 
     def corrected(self, per_device: int, compiled: Iterable[Any]) -> int:

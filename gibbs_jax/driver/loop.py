@@ -128,17 +128,6 @@ class Loop:
         self.unwatched = [record for record, position in seen.items() if position in self.sites]
         self._watched = [position for position in self.sites if position not in seen.values()]
 
-    def enter(
-        self, prepare: Program, data: Sequence[Any], state: State
-    ) -> tuple[State, list[jax.Array]]:
-        """The prepared state, and the work that is the same in every sweep."""
-
-        def one_chain(state: State) -> tuple[State, list[jax.Array]]:
-            state = prepare(state)
-            return state, self.stages.invariants(data, state)
-
-        return self.layout.each(one_chain)(state)
-
     def advance(
         self,
         data: tuple[Sequence[Any], Sequence[Any]],

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from gibbs_jax.engine import Sampler, Sweep, graph
-from gibbs_jax.engine.folding import fold
+from gibbs_jax.engine.folding import in_numpy
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_float, is_key, named_leaves, with_keys, without_keys
@@ -64,11 +64,9 @@ def as_sampler(
         raise TypeError(f"sample needs a NumPyro model or a Sampler, not a {type(model).__name__}.")
     if isinstance(model, Sweep):
         raise TypeError("A sweep needs a start too: pass Sampler(init, sweep) to `sample`.")
-    from gibbs_jax.derive.sampler import derive, derive_or_reuse
+    from gibbs_jax.derive.sampler import derive_or_reuse
 
-    if init is None and not options:
-        return derive_or_reuse(model, data)
-    return derive(model, data, init=init, **options)
+    return derive_or_reuse(model, data, init=init, **options)
 
 
 def names_in(sites: Sequence[str] | str | None, option: str = "keep") -> tuple[str, ...] | None:
@@ -120,10 +118,7 @@ def step_stats(sweep: Step, state: State, last_state: State, num_chains: int) ->
     def one_chain(raw: State) -> dict[str, jax.Array]:
         return report(sweep, with_keys(raw, state))
 
-    inputs = jax.tree.map(graph.variable, last_state)
-    figures = graph.trace(jax.vmap(one_chain, axis_size=num_chains), inputs)
-    env = dict(zip(jax.tree.leaves(inputs), jax.tree.leaves(last_state), strict=True))
-    return jax.tree.map(np.array, fold(figures, env))
+    return jax.tree.map(np.array, in_numpy(jax.vmap(one_chain, axis_size=num_chains), last_state))
 
 
 def check_data(state: Any) -> None:

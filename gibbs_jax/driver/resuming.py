@@ -13,7 +13,6 @@ from gibbs_jax.driver.identity import difference, has_same_software, take_finger
 from gibbs_jax.driver.programs import as_sampler, derived, precision, trace_chain
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.engine import Sampler, State
-from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_float, is_key, named_leaves, with_keys, without_keys
 from gibbs_jax.engine.step import without_bookkeeping
@@ -223,7 +222,7 @@ def resume_chains(runner: Runner, sampler: Sampler, chain: Chain, fit: Record) -
 
 
 def _is_prepared(prepare: Program, state: State) -> bool:
-    again = fold(prepare.code.outputs, prepare.env(with_keys(state, prepare.code.inputs[0])))
+    again = prepare.in_numpy(with_keys(state, prepare.code.inputs[0]))
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(without_keys(again)), strict=True)
     return all(np.allclose(old, new, 1e-9, 1e-9, equal_nan=True) for old, new in pairs)
 

@@ -19,8 +19,7 @@ import numpy as np
 from gibbs_jax.driver.programs import derived
 from gibbs_jax.driver.runner import Runner
 from gibbs_jax.engine import Sampler, graph
-from gibbs_jax.engine.accelerator import on_platform
-from gibbs_jax.engine.compiling import Recent, options
+from gibbs_jax.engine.compiling import Recent, compiled, settings
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key, named_leaves, with_keys
 from gibbs_jax.engine.step import Key, State, is_bookkeeping
@@ -44,7 +43,7 @@ _MAX_ELEMENTS = 2**14  # compared in one site
 _CONSTANT = 1e-6  # float64 has 2e-9 of the rounding of float32.
 _POINTS = 8  # at which the log density is compared
 _ITERATIONS = np.arange(SWEEPS + 1, dtype=np.int32) + MAX_ITERATIONS  # No chain gets so far.
-_compiled = Recent(16)
+_recent = Recent(16)
 _REMEDY = (
     "Leave `dtype` at float64, or centre and scale the data, so that every parameter is within "
     "about 10,000 posterior standard deviations of zero."
@@ -57,7 +56,7 @@ def check_rounding(sampler: Sampler, chain: Chain, runner: Runner) -> None:
         return
     first = jax.tree.map(lambda leaf: leaf[0], runner.stacked(lambda x: (x.key, x.state)))
     key, start = with_keys(jax.device_put(first), chain.sampling.step.code.inputs)
-    narrow, wide = _sweeps(chain, runner.platform)
+    narrow, wide = _sweeps(chain)
     programs = jax.device_put((chain.sampling, chain.keep))
     state, moving, rounded, exact, points = start, _sites(start), [], [], []
     for sweep, iteration in enumerate(_ITERATIONS):
@@ -81,7 +80,7 @@ def _path(sweep: Callable[..., Any], state: State) -> Iterator[State]:
         yield state
 
 
-def _sweeps(chain: Chain, platform: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _sweeps(chain: Chain) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """One sweep from any state and the values kept from it, compiled in each width."""
     key, state = graph.examples(chain.sampling.step.code.inputs)
     examples = chain.sampling, chain.keep, key, jax.ShapeDtypeStruct((), np.int32), state
@@ -93,14 +92,11 @@ def _sweeps(chain: Chain, platform: str) -> tuple[Callable[..., Any], Callable[.
         return state, call(keep, state)
 
     def build() -> tuple[Any, Any]:
-        chosen = options(platform, one_thread=True)
-        narrow = jax.jit(on_platform(platform, partial(sweep, operator.call))).lower(*examples)
-        first = narrow.compile(chosen)
+        narrow = compiled(partial(sweep, operator.call), *examples)
         with jax.enable_x64(True):
-            return first, jax.jit(partial(sweep, in_float64)).lower(*examples).compile(chosen)
+            return narrow, compiled(partial(sweep, in_float64), *examples)
 
-    setting = platform, jax.config.jax_default_device, jax.config.jax_threefry_partitionable
-    return _compiled.get((jax.tree.structure(examples[:2]), setting), build)
+    return _recent.get((jax.tree.structure(examples[:2]), settings()), build)
 
 
 def _sites(state: State, kept: Any = None) -> dict[str, np.ndarray]:

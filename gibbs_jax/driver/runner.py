@@ -58,10 +58,6 @@ class Runner:
         self.workers = 1 if self._layout.mesh else min(workers, len(self._firsts))
         self.position = Position(0, [])
 
-    @property
-    def platform(self) -> str:
-        return self._layout.platform
-
     def start(self, key: Any) -> None:
         start, layout = self._compiled.start.result(), self._layout
         if self.team.size > 1:
@@ -216,7 +212,7 @@ def runner_for(
         stack.callback(pool.shutdown, wait=False)  # Ctrl-C does not wait for a slow sweep.
         compiled = compile_chain(chain, len(share), may_thin or thinning > 1, local, cores, pool)
         runner = Runner(chain, compiled, num_chains, thinning, pool, cores, team)
-        is_parallel = runner.platform == "cpu" and max(runner.workers, len(local)) > 1
+        is_parallel = compiled.layout.platform == "cpu" and max(runner.workers, len(local)) > 1
         if compiled.uses_lapack and is_parallel and (blas := _blas_threads()):
             stack.enter_context(blas.limit(limits=1, user_api="blas"))
         yield runner

@@ -1,4 +1,4 @@
-"""Which options XLA gets, and a memory of what it has compiled."""
+"""Compiling with XLA's best options, and a memory of what has been built."""
 
 import threading
 from collections import OrderedDict
@@ -7,6 +7,9 @@ from functools import cache
 from typing import Any, TypeVar
 
 import jax
+
+from gibbs_jax.engine.accelerator import on_platform
+from gibbs_jax.engine.devices import default_platform
 
 T = TypeVar("T")
 
@@ -32,9 +35,19 @@ def options(platform: str, one_thread: bool, is_hot: bool = False) -> dict[str, 
     return found | ({_LEVEL: 2} if is_hot and _LEVEL in found else {})
 
 
-def default_platform() -> str:
-    device = jax.config.jax_default_device
-    return device.platform if isinstance(device, jax.Device) else device or jax.default_backend()
+def compiled(
+    function: Callable[..., Any], *examples: Any, one_thread: bool = True, is_hot: bool = False
+) -> Callable[..., Any]:
+    """`function` for the default device, and for arguments like `examples`."""
+    platform = default_platform()
+    lowered = jax.jit(on_platform(platform, function)).lower(*examples)
+    return lowered.compile(options(platform, one_thread, is_hot))
+
+
+def settings() -> Hashable:
+    """What changes a trace or an executable but is in no graph, and so belongs in a cache's key."""
+    config = jax.config
+    return config.jax_enable_x64, config.jax_threefry_partitionable, config.jax_default_device
 
 
 class Recent:

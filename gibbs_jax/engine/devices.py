@@ -38,6 +38,10 @@ def platform_of(devices: Sequence[jax.Device]) -> str:
     return devices[0].platform
 
 
+def default_platform() -> str:
+    return platform_of(default_devices())
+
+
 def mesh_of(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), (_AXIS,))
 

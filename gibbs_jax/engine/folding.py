@@ -7,13 +7,13 @@ so are the results that are kept for later work on the data.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from gibbs_jax.engine.graph import Node, ancestors, call, has_value, variable
+from gibbs_jax.engine.graph import Node, ancestors, call, has_value, paired, trace, variable
 from gibbs_jax.engine.interpreter import declared, held, operation
 from gibbs_jax.engine.state import is_key
 
@@ -46,6 +46,12 @@ def fold(outputs: Any, env: Mapping[Node, Any] | None = None, keep_wide: bool = 
             node.value = value
             node.unrounded = values[node] if node.dtype == np.float32 else None
     return jax.tree.map((values if keep_wide else found).__getitem__, outputs)
+
+
+def in_numpy(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A JAX function of pytrees of NumPy arrays, for work that would not repay its compilation."""
+    inputs = jax.tree.map(variable, arguments)
+    return fold(trace(function, *inputs), paired(inputs, arguments))
 
 
 def is_expansion(node: Node) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -246,6 +246,16 @@ def ancestors(
     return order
 
 
+def frontier(outputs: Any, is_wanted: Callable[[Node], bool]) -> list[Node]:
+    """The first wanted nodes on the ways back from a pytree of nodes."""
+    return list(filter(is_wanted, ancestors(outputs, is_leaf=is_wanted)))
+
+
+def paired(variables: Any, arrays: Any) -> dict[Node, Any]:
+    """The environment in which a pytree of variables has the leaves of another for its values."""
+    return dict(zip(jax.tree.leaves(variables), jax.tree.leaves(arrays), strict=True))
+
+
 def is_concrete(outputs: Any) -> bool:
     """Whether no tracer is among the data of a pytree of nodes."""
     leaves = ancestors(outputs, is_leaf=lambda node: node.known)
@@ -344,12 +354,7 @@ def scan_body(node: Node) -> tuple[list[list[Node]], list[list[Node]]]:
 
 def contains(node: Node, ops: Container[str]) -> bool:
     """Whether a node's operation, or one in the body of its loop or branch, is among `ops`."""
-
-    def within(params: Mapping[str, Any]) -> bool:
-        bodies = core.jaxprs_in_params(params)
-        return any(e.primitive.name in ops or within(e.params) for b in bodies for e in b.eqns)
-
-    return node.op in ops or within(node.params)
+    return node.op in ops or any(eqn.primitive.name in ops for eqn in _within(node.params))
 
 
 def while_depth(node: Node) -> int:
@@ -369,13 +374,16 @@ def has_body(node: Node) -> bool:
 
 def largest_inner_size(node: Node) -> int:
     """The most elements in any array made inside a node's loop or branches."""
+    avals = (var.aval for eqn in _within(node.params) for var in eqn.outvars)
+    return max((getattr(aval, "size", 0) for aval in avals), default=0)
 
-    def within(params: Mapping[str, Any]) -> int:
-        eqns = [eqn for body in core.jaxprs_in_params(params) for eqn in body.eqns]
-        sizes = [getattr(var.aval, "size", 0) for eqn in eqns for var in eqn.outvars]
-        return max([*sizes, *(within(eqn.params) for eqn in eqns)], default=0)
 
-    return within(node.params)
+def _within(params: Mapping[str, Any]) -> Iterator[core.JaxprEqn]:
+    """The equations in an operation's bodies, at any depth."""
+    for body in core.jaxprs_in_params(params):
+        for eqn in body.eqns:
+            yield eqn
+            yield from _within(eqn.params)
 
 
 def _operation(

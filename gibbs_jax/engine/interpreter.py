@@ -15,10 +15,10 @@ import jax
 import numpy as np
 
 from gibbs_jax.engine import graph
-from gibbs_jax.engine.accelerator import on_platform
-from gibbs_jax.engine.compiling import Recent, default_platform, options
+from gibbs_jax.engine.compiling import Recent, compiled, settings
 from gibbs_jax.engine.graph import Node
 from gibbs_jax.engine.numpy_rules import RULES, key_words, packed_key
+from gibbs_jax.internals import is_threefry
 
 Spent = defaultdict[Node, float]  # The seconds that each loop has been interpreted for.
 
@@ -75,7 +75,8 @@ class Repeated:
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
         self._graph, self._routine = (inputs, outputs), Routine(inputs, outputs)
         self._spent: Spent = defaultdict(float)
-        self._calls, self.seconds, self._executable = 0, self._routine.seconds, None
+        self._calls, self.seconds = 0, self._routine.seconds
+        self._executable: Callable[..., Any] | None = None
 
     def __call__(self, *arrays: Any) -> list[Any]:
         (inputs, outputs), routine = self._graph, self._routine
@@ -87,13 +88,13 @@ class Repeated:
             return graph.evaluate(list(outputs), dict(zip(inputs, arrays, strict=True)))
 
         with jax.core.eval_context():
-            self._executable = self._executable or _executable(run, arrays, one_thread=True)
+            self._executable = self._executable or compiled(run, arrays)
             return [np.asarray(x) for x in self._executable(arrays)]
 
 
 def held(node: Node, value: Any) -> Any:
     """A node's value as the rules take it."""
-    if _is_threefry(node.aval):
+    if is_threefry(node.dtype):
         with jax.core.eval_context():
             return packed_key(np.asarray(jax.random.key_data(value)))
     return declared(node, value)
@@ -101,7 +102,7 @@ def held(node: Node, value: Any) -> Any:
 
 def declared(node: Node, value: Any) -> Any:
     """A value that the rules have made, in its node's own type."""
-    if _is_threefry(node.aval):
+    if is_threefry(node.dtype):
         with jax.core.eval_context():
             return jax.random.wrap_key_data(key_words(value), impl="threefry2x32")
     return np.asarray(value, node.dtype) if isinstance(node.dtype, np.dtype) else value
@@ -212,20 +213,11 @@ def _compiled(node: Node, arrays: Sequence[Any]) -> list[Any]:
 
     def build() -> Any:
         is_small = graph.largest_inner_size(node) < _THREADED
-        return _executable(partial(graph.bind, node), inputs, one_thread=is_small)
+        return compiled(partial(graph.bind, node), inputs, one_thread=is_small)
 
-    types = tuple((source.shape, source.dtype) for source in node.inputs)
-    setting = jax.config.jax_default_device, jax.config.jax_enable_x64
+    key = node.signature, tuple((x.shape, x.dtype) for x in node.inputs), settings()
     with jax.core.eval_context():
-        return _held_results(
-            node, _executables.get((node.signature, types, setting), build)(inputs)
-        )
-
-
-def _executable(function: Callable[..., Any], arrays: Sequence[Any], one_thread: bool) -> Any:
-    platform = default_platform()
-    lowered = jax.jit(on_platform(platform, function)).lower(arrays)
-    return lowered.compile(options(platform, one_thread))
+        return _held_results(node, _executables.get(key, build)(inputs))
 
 
 def _in_jax(node: Node, arrays: Sequence[Any]) -> Any:
@@ -242,13 +234,9 @@ def _held_results(node: Node, results: Any) -> Any:
 
 def _held_type(aval: Any) -> np.dtype | None:
     """None for the types that only JAX can hold, such as other generators' keys."""
-    if _is_threefry(aval):
+    if is_threefry(aval.dtype):
         return np.dtype(np.uint64)
     return aval.dtype if isinstance(aval.dtype, np.dtype) else None
-
-
-def _is_threefry(aval: Any) -> bool:
-    return not isinstance(aval.dtype, np.dtype) and str(aval.dtype) == "key<fry>"
 
 
 def _shows_rounding(node: Node) -> bool:

@@ -10,10 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold, is_expansion
 from gibbs_jax.engine.graph import Node
+from gibbs_jax.engine.state import is_key
 
 
 class Code(graph.Structure):
@@ -54,8 +56,7 @@ class Program:
     @classmethod
     def from_graph(cls, inputs: tuple, outputs: Any, effects: Sequence[Node] = ()) -> Program:
         """The program from a tuple of pytrees of variables to a pytree of nodes."""
-        leaves = graph.ancestors((effects, outputs), stop=_Data())
-        data = [node for node in leaves if node in _Data()]
+        data = graph.frontier((effects, outputs), _is_data)
         known = [node for node in data if node.known]
         values = dict(zip(known, fold(known), strict=True))
         parameters = {node: graph.variable(node) for node in data}
@@ -74,10 +75,14 @@ class Program:
                 raise TypeError(f"Expected an argument of type {node.aval}, but got {given}.")
         return graph.evaluate((code.effects, code.outputs), self.env(*arrays))[1]
 
+    def in_numpy(self, *args: Any) -> Any:
+        """The results of a call, without its side effects and without compiling anything."""
+        env = {node: x if is_key(x) else np.asarray(x) for node, x in self.env(*args).items()}
+        return fold(self.code.outputs, env)
+
     def env(self, *args: Any) -> dict[Node, Any]:
         """The value of each of the code's variables in a call with these arguments."""
-        variables = [*self.code.parameters, *jax.tree.leaves(self.code.inputs)]
-        return dict(zip(variables, [*self.data, *jax.tree.leaves(args)], strict=True))
+        return graph.paired((self.code.parameters, self.code.inputs), (self.data, args))
 
     def tree_flatten(self) -> tuple[list[Any], Code]:
         return self.data, self.code
@@ -87,10 +92,8 @@ class Program:
         return cls(code, data)
 
 
-class _Data:
-    """The nodes that a program holds as leaves."""
-
-    def __contains__(self, node: Any) -> bool:
-        if node.literal or isinstance(node.aval, tuple):
-            return False
-        return node.op == "constant" or (node.known and not is_expansion(node))
+def _is_data(node: Node) -> bool:
+    """Whether a program holds a node as a leaf."""
+    if node.literal or isinstance(node.aval, tuple):
+        return False
+    return node.op == "constant" or (node.known and not is_expansion(node))

@@ -24,8 +24,7 @@ def rewritten(function: Callable[..., Any], evaluate: Evaluate) -> Callable[...,
         inputs = jax.tree.map(graph.variable, arguments)
         effects: list[Node] = []
         outputs = graph.trace(function, *inputs, effects=effects)
-        env = dict(zip(jax.tree.leaves(inputs), jax.tree.leaves(arguments), strict=True))
-        return evaluate((effects, outputs), env)[1]
+        return evaluate((effects, outputs), graph.paired(inputs, arguments))[1]
 
     return run
 
@@ -38,10 +37,10 @@ def can_open(node: Node) -> bool:
 
 
 def while_parts(
-    node: Node, arrays: Sequence[Any], evaluate: Evaluate
+    node: Node, arrays: Sequence[Any], evaluate: Evaluate, bodies: Sequence[Body] = ()
 ) -> tuple[Callable[..., Any], Callable[..., Any], list[Any], list[Any]]:
     """A while loop's test and step, as functions of `(fixed, carry)`, and those two lists."""
-    test, step = graph.bodies(node)
+    test, step = bodies or graph.bodies(node)
     tested = node.params["cond_nconsts"]
     count = tested + node.params["body_nconsts"]
     return (
@@ -52,10 +51,13 @@ def while_parts(
     )
 
 
-def opened(node: Node, arrays: Sequence[Any], evaluate: Evaluate) -> list[Any]:
-    """Run a loop or a branch, with its bodies computed by `evaluate`."""
+def opened(
+    node: Node, arrays: Sequence[Any], evaluate: Evaluate, bodies: Sequence[Body] = ()
+) -> list[Any]:
+    """Run a loop or a branch, with its own or the given `bodies` computed by `evaluate`."""
+    bodies = bodies or graph.bodies(node)
     if node.op == "while":
-        test, turn, others, start = while_parts(node, arrays, evaluate)
+        test, turn, others, start = while_parts(node, arrays, evaluate, bodies)
 
         def masked(carry: list[Any]) -> list[Any]:  # Under vmap, the test has leading axes.
             going = test(others, carry)
@@ -63,7 +65,6 @@ def opened(node: Node, arrays: Sequence[Any], evaluate: Evaluate) -> list[Any]:
             return where(going, moved, carry) if jnp.ndim(going) else moved
 
         return lax.while_loop(lambda carry: jnp.any(test(others, carry)), masked, start)
-    bodies = graph.bodies(node)
     if node.op == "cond":
         branches = [partial(called, body, evaluate) for body in bodies]
         return lax.switch(arrays[0], branches, *arrays[1:])

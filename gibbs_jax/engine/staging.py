@@ -4,7 +4,7 @@ Work on the data alone is done once. Work on the key alone, the noise, is vector
 sweeps. Only what depends on the state stays in the loop. The draws are the same, up to rounding.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -16,6 +16,7 @@ from gibbs_jax.engine.graph import CALLBACKS, Node
 from gibbs_jax.engine.program import Code
 from gibbs_jax.engine.state import is_key, nbytes
 from gibbs_jax.engine.step import Key, State
+from gibbs_jax.internals import is_threefry
 
 MAX_BLOCK = 256
 # Noise is made ahead only in arrays of which this many fit in the budget.
@@ -57,7 +58,7 @@ class Stages:
         self.block = min(block, max_block)
         if not self._noise:
             self._assign_levels(pinned | {self._key})
-        fixed = self._frontier(self._is_invariant)
+        fixed = graph.frontier(self._roots, self._is_invariant)
         # Small results of the code's own numbers go back into the code, where XLA can use them.
         numbers = [node for node in fixed if _is_small_number(node)]
         self._numbers = dict(zip(numbers, fold(numbers), strict=True))
@@ -89,8 +90,7 @@ class Stages:
         return graph.evaluate(self._roots, env)[1]
 
     def _env(self, data: Sequence[Any], state: State) -> dict[Node, Any]:
-        variables = [*self.code.parameters, *self._state]
-        return self._numbers | dict(zip(variables, [*data, *jax.tree.leaves(state)], strict=True))
+        return self._numbers | graph.paired((self.code.parameters, self._state), (data, state))
 
     def _assign_levels(self, pinned: set[Node]) -> None:
         self._level: dict[Node, Level] = {}
@@ -101,7 +101,7 @@ class Stages:
     def _cut_noise(self, pinned: set[Node], budget: int) -> tuple[list[Node], int]:
         """The key-only arrays to store, and the number of sweeps to make them for at a time."""
         # Under vmap, the other generators give other bits.
-        if any(_is_foreign_key(node) for node in self._order):
+        if any(is_key(node.aval) and not is_threefry(node.dtype) for node in self._order):
             return [], 1
 
         def is_stored(node: Node) -> bool:
@@ -117,7 +117,7 @@ class Stages:
         pinned = {*pinned, *filter(_may_straggle, noisy)}
         while True:
             self._assign_levels(pinned)
-            noise = self._frontier(is_stored)
+            noise = graph.frontier(self._roots, is_stored)
             ahead = [n for n in graph.ancestors(noise) if self._level[n] == Level.NOISE]
             in_loop = set(graph.ancestors(self._roots, stop=set(noise))) - set(noise)
             # What the loop must compute anyway is not computed ahead as well.
@@ -139,11 +139,6 @@ class Stages:
             scalar = not any(_bytes(n) > 16 for n in (node, *node.inputs))
             return not (scalar or node.op in _CHEAP)
         return node.op not in _VIEWS
-
-    def _frontier(self, is_stored: Callable[[Node], bool]) -> list[Node]:
-        """The first nodes for which `is_stored` holds on the ways back from the outputs."""
-        stored = {node for node in self._order if is_stored(node)}
-        return [node for node in graph.ancestors(self._roots, stop=stored) if node in stored]
 
 
 def working_bytes(nodes: Sequence[Node]) -> int:
@@ -170,7 +165,3 @@ def _may_straggle(node: Node) -> bool:
     dtypes = (x.dtype for x in node.inputs if not isinstance(x.aval, tuple))
     draws = any(x == "uint32" or jax.dtypes.issubdtype(x, jax.dtypes.prng_key) for x in dtypes)
     return not draws and graph.contains(node, frozenset({"while"}))
-
-
-def _is_foreign_key(node: Node) -> bool:
-    return is_key(node.aval) and str(node.dtype) != "key<fry>"

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.tree_util import register_pytree_node_class
 
 from gibbs_jax.partials import innermost
 
@@ -92,7 +91,7 @@ def name_of(step: object) -> str:
     return getattr(step, "__name__", type(step).__name__)
 
 
-@register_pytree_node_class
+@jax.tree_util.register_static
 class Static:
     """A plain function as a pytree without leaves. Unlike `Partial`, it keeps its attributes."""
 
@@ -112,13 +111,6 @@ class Static:
 
     def __hash__(self) -> int:
         return hash(type(self.func))  # a callable object need not be hashable
-
-    def tree_flatten(self) -> tuple[tuple[()], "Static"]:
-        return (), self
-
-    @classmethod
-    def tree_unflatten(cls, static: "Static", _: object) -> "Static":
-        return static
 
 
 def as_pytree(function: Any) -> Any:

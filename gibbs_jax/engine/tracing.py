@@ -43,6 +43,10 @@ class Chain(NamedTuple):
     sampling: Phase
     keep: Program
 
+    @property
+    def programs(self) -> list[Program]:
+        return jax.tree.leaves(self, lambda part: isinstance(part, Program))
+
 
 def chain_keys(key: Key | jax.Array, chain: jax.Array) -> tuple[Key, Key]:
     """A chain's keys for its start and for its sweeps, whatever other chains there are."""

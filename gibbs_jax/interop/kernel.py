@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
-from gibbs_jax.derive.sampler import DerivedSampler, derive, derive_or_reuse
+from gibbs_jax.derive.sampler import DerivedSampler, derive_or_reuse
 from gibbs_jax.driver.verdict import warn
 from gibbs_jax.engine.step import Step
 from gibbs_jax.interop.kernel_chains import Chains, untransformed
@@ -115,10 +115,7 @@ class Kernel(MCMCKernel):
             warn(self._chains.problems(draws, doubts), stacklevel=1)
 
     def _derive(self, args: tuple, kwargs: dict[str, Any]) -> DerivedSampler:
-        model, data = _by_keyword(self.model, args, kwargs)
-        if any(self._options.values()):
-            return derive(model, data, **self._options)
-        return derive_or_reuse(model, data)
+        return derive_or_reuse(*_by_keyword(self.model, args, kwargs), **self._options)
 
 
 def _by_keyword(model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

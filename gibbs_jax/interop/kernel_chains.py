@@ -24,7 +24,6 @@ from gibbs_jax.driver.identity import model_outline
 from gibbs_jax.driver.verdict import Judge, in_words
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.chains import repeat
-from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.program import Program
 from gibbs_jax.engine.state import is_key
 from gibbs_jax.engine.step import Doubt, State, counts, doubts, looped, prepare, report
@@ -118,7 +117,7 @@ class Chains:
         signature = str(jax.tree.map(jax.typeof, inputs))
         if signature not in self._programs:
             self._programs[signature] = Program.trace(_mapped(self._begin, shape), *inputs)
-        state, z, given = _in_numpy(self._programs[signature], inputs)
+        state, z, given = self._programs[signature].in_numpy(*inputs)
         for chain in np.ndindex(shape):
             own, values = jax.tree.map(lambda x, at=chain: x[(*at, ...)], (state, z | given))
             if given:
@@ -205,12 +204,6 @@ def _chain_shape(key: jax.Array) -> tuple[int, ...]:
 
 def _mapped(function: Callable[..., Any], chains: tuple[int, ...]) -> Callable[..., Any]:
     return jax.vmap(function) if chains else function
-
-
-def _in_numpy(program: Program, args: Any) -> Any:
-    """A start is made once, which would not repay compiling it."""
-    env = {node: x if is_key(x) else np.asarray(x) for node, x in program.env(args).items()}
-    return fold(program.code.outputs, env)
 
 
 def _check_names(sampler: DerivedSampler, params: Any) -> None:

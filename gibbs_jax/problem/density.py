@@ -44,6 +44,12 @@ def densities(terms: Iterable[Term], env: Mapping[Node, Any]) -> dict[str, Densi
     return found
 
 
+def fixed_bounds(site: Site) -> tuple[Any, Any]:
+    """A site's bounds where the data alone give them, and infinities otherwise."""
+    low = fold(site.low) if site.low and site.low.known else -np.inf
+    return low, fold(site.high) if site.high and site.high.known else np.inf
+
+
 def trial_point(
     sites: Sequence[Site], seed: int = 0, varied: bool = False
 ) -> dict[Node, np.ndarray]:
@@ -60,8 +66,7 @@ def trial_point(
                 return site.constraint.feasible_like(jnp.asarray(x))
         if site.kind == "simplex":
             return x / x.sum(axis=-1, keepdims=True)
-        low, high = (fold(b) if b and b.known else None for b in (site.low, site.high))
-        low, high = -np.inf if low is None else low, np.inf if high is None else high
+        low, high = fixed_bounds(site)
         if not varied:
             return np.clip(x, low, high)
         start = np.clip(0, low, np.maximum(high - 1.0, low))

@@ -15,7 +15,7 @@ from gibbs_jax.analysis.reach import are_affected
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node
-from gibbs_jax.engine.rewriting import called
+from gibbs_jax.engine.rewriting import Body, opened, while_parts
 from gibbs_jax.problem.density import trial_point
 from gibbs_jax.problem.model import Site
 from gibbs_jax.problem.place import Place, first_element
@@ -115,31 +115,20 @@ def _strays(outputs: Sequence[Node]) -> Node | None:
     return graph.trace(lambda xs: jnp.stack([x.any() for x in xs]).any(), flags) if flags else None
 
 
-def _ever(node: Node, bodies: list[tuple[list[Node], list[Node]]], arrays: Sequence[Array]) -> Any:
+def _ever(node: Node, bodies: Sequence[Body], arrays: Sequence[Array]) -> Any:
     """Run a loop or branch, and say whether the last result of a body was ever true."""
-    run = [partial(called, body, graph.evaluate) for body in bodies]
-    if node.op == "cond":
-        return lax.switch(arrays[0], [lambda *x, f=f: f(*x)[-1] for f in run], *arrays[1:])
-    if node.op == "scan":
-        fixed, carried = graph.scan_counts(node)
-
-        def step(carry: list[Array], row: Any) -> tuple[list[Array], Array]:
-            results = run[0](*arrays[:fixed], *carry, *row)
-            return results[:carried], results[-1]
-
-        first, rows = list(arrays[fixed : fixed + carried]), arrays[fixed + carried :]
-        return lax.scan(step, first, rows, node.params["length"], node.params["reverse"])[1]
-    tested = node.params["cond_nconsts"]
-    count = tested + node.params["body_nconsts"]
+    if node.op != "while":
+        return opened(node, arrays, graph.evaluate, bodies)[-1]
+    test, step, fixed, first = while_parts(node, arrays, graph.evaluate, bodies)
 
     def goes_on(state: tuple) -> Array:  # Under vmap, the loop is followed while all go on.
-        return run[0](*arrays[:tested], *state[0])[0].all() & ~state[1] & (state[2] < _MAX_TURNS)
+        return test(fixed, state[0]).all() & ~state[1] & (state[2] < _MAX_TURNS)
 
     def turn(state: tuple) -> tuple:
-        *carry, stray = run[1](*arrays[tested:count], *state[0])
+        *carry, stray = step(fixed, state[0])
         return carry, stray, state[2] + 1
 
-    return lax.while_loop(goes_on, turn, (list(arrays[count:]), False, 0))[1]
+    return lax.while_loop(goes_on, turn, (first, False, 0))[1]
 
 
 def _is_masked(node: Node, bad: np.ndarray, outputs: Sequence[Node]) -> bool:

@@ -219,7 +219,7 @@ def _is_data(node: Node) -> bool:
 
 def _data_of(outputs: Any) -> list[Node]:
     """The last nodes that depend on data alone."""
-    return [node for node in graph.ancestors(outputs, is_leaf=_is_data) if _is_data(node)]
+    return graph.frontier(outputs, _is_data)
 
 
 def _multiplied(terms: Sequence[Term]) -> set[Node]:

@@ -27,12 +27,7 @@ from gibbs_jax.engine.widening import with_wide_sites
 from gibbs_jax.errors import ModelError
 from gibbs_jax.partials import describe
 from gibbs_jax.problem.place import Place
-from gibbs_jax.reading.data import (
-    each_array,
-    in_working_precision,
-    indexable,
-    widened,
-)
+from gibbs_jax.reading.data import each_array, in_working_precision, indexable, widened
 from gibbs_jax.reading.statement import Statement, read_statement, unwrapped
 
 _ARRAYS = (np.ndarray, jax.Array)

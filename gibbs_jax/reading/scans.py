@@ -135,7 +135,7 @@ class _Scan:
             free = node.variables.isdisjoint(carry) and not node.variables.isdisjoint(self.series)
             return free and not isinstance(node.aval, tuple) and node.size <= largest
 
-        inputs = list(filter(is_input, graph.ancestors(updates, is_leaf=is_input)))
+        inputs = graph.frontier(updates, is_input)
         slices = [graph.variable(node) for node in inputs]
         self.series.update(zip(slices, self._mapped(inputs), strict=True))
         updates = graph.replace(updates, dict(zip(inputs, slices, strict=True)))
@@ -143,8 +143,8 @@ class _Scan:
 
         def loop(first: list, fixed_values: list, series_values: list) -> list:
             def step(now: list, slices: list) -> tuple[list, list]:
-                env = zip([*carry, *fixed, *series], [*now, *fixed_values, *slices], strict=True)
-                return graph.evaluate(updates, dict(env)), now
+                env = graph.paired([*carry, *fixed, *series], (now, fixed_values, slices))
+                return graph.evaluate(updates, env), now
 
             return lax.scan(step, first, series_values, self.length, self.reverse)[1]
 
@@ -164,8 +164,8 @@ class _Scan:
         fixed, series = self._used(nodes)
 
         def body(fixed_values: list, slices: list) -> list:
-            env = zip([*fixed, *series], [*fixed_values, *slices], strict=True)
-            return graph.evaluate(list(nodes), dict(env))
+            env = graph.paired([*fixed, *series], (fixed_values, slices))
+            return graph.evaluate(list(nodes), env)
 
         mapped = jax.vmap(body, in_axes=(None, 0), axis_size=self.length)
         found = graph.trace(mapped, list(fixed.values()), list(series.values()))

@@ -51,9 +51,7 @@ class Statement:
     mask: Any
     scale: Any
     log_prob: Any  # Of each element of the batch, without the guard on its support.
-    reference: (
-        Any  # The site's part of NumPyro's `log_density`, in which no rule of ours has a say.
-    )
+    reference: Any  # Its part of NumPyro's `log_density`, in which no rule of ours has a say.
     centre: Any
     spread: Any
     draw: Any

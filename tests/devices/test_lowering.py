@@ -87,7 +87,7 @@ def faults_in_sample(monkeypatch, sampler):
     parts = sampler.init, sampler.warmup, sampler.sweep, sampler.values
     try:
         with runner_for(Tracer().chain(jax.random.key(0), *parts), CHAINS, 1):
-            assert {"_start", "advance"} <= set(names)
+            assert {"once", "advance"} <= set(names)
     finally:
         _recent.clear()
     return found
