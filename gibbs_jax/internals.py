@@ -126,6 +126,19 @@ def has_users_derivative(eqn: core.JaxprEqn) -> bool:
     return any(file and not is_library(file) for file in files)
 
 
+def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which XLA's CPU backend runs in a single call if it can.
+
+    From JAX 0.12.2 it does that unasked only for a loop of a few kernels, and otherwise pays 40 ns
+    for each. Earlier versions need no asking, and would fail on what they cannot join.
+    """
+    if jax.__version_info__ < (0, 12, 2):
+        return function
+    from jax.experimental.xla_metadata import xla_metadata_call
+
+    return xla_metadata_call(function, xla_cpu_small_call="true", inlineable="false")
+
+
 def is_library(file: str) -> bool:
     """Whether a source file is part of JAX, NumPy, NumPyro or this package."""
     modules = (sys.modules.get(name) for name in ("jax", "numpy", "numpyro", "gibbs_jax"))

@@ -17,10 +17,12 @@ from gibbs_jax.engine.program import Code, Program
 from gibbs_jax.engine.staging import MAX_BLOCK, Stages, power_of_two, working_bytes
 from gibbs_jax.engine.state import is_float, named_leaves, nbytes
 from gibbs_jax.engine.step import Key, State, is_bookkeeping
+from gibbs_jax.internals import as_one_kernel
 from gibbs_jax.random import fold_in
 
 _SMALL_RECORD = 8192  # bytes
 _MAX_ROWS = 2**18
+_ONE_KERNEL_BYTES = 2**16  # A larger sweep spends its time inside its kernels, not between them.
 
 
 class Recording:
@@ -114,6 +116,9 @@ class Loop:
         self.recording = Recording(keep, self.stages.moves, layout.block_bytes) if keep else None
         row_bytes = nbytes(self.recording.arrays) if self.recording else 0
         self.rows = power_of_two(layout.buffer_bytes // max(row_bytes, 1), 1, _MAX_ROWS)
+        work = layout.per_device * working_bytes([x for x in self.stages.loop if x.inputs])
+        is_plain = not (layout.mesh or step.effects or (keep and keep.effects))
+        self._is_one_kernel = is_plain and work <= _ONE_KERNEL_BYTES
 
         entries = named_leaves(step.inputs[1])
         self.sites = {
@@ -165,7 +170,8 @@ class Loop:
 
         carry = state, buffers, jnp.zeros((1,) if self.layout.mesh else (), bool)
         noise, block = (noise_at, stages.block) if stages.has_noise else (keys, None)
-        return repeat(sweep, noise, carry, first, end - first, block)
+        body = as_one_kernel(sweep) if self._is_one_kernel else sweep
+        return repeat(body, noise, carry, first, end - first, block)
 
     def _write(
         self,

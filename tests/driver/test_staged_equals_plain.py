@@ -25,6 +25,7 @@ OPERATIONS = {
     "matrix": lambda a, b: jnp.sin(DATA @ a).mean() * b,
     "wide": lambda a, b: jnp.tanh(jnp.outer(np.linspace(-1, 1, 3000), a) + b).mean(0),
     "sort": lambda a, b: jnp.sort(a) + b,
+    "scatter": lambda a, b: b.at[(3 * jnp.abs(jnp.tanh(a))).astype(int)].add(a),
     "branch": lambda a, b: lax.cond(a[0] > 0.55, lambda: b, lambda: -b),
     "loop": lambda a, b: lax.while_loop(lambda c: c @ c > 0.3, lambda c: c / 2, a) + b,
     "scan": lambda a, b: lax.scan(lambda c, e: (c / 2 + e, c), a[0], b)[1],
@@ -67,6 +68,7 @@ def plain(sweep, start, chain, sweeps):
 @given(expressions, expressions, st.sampled_from([1, 3]))
 @example(("loop", ("matrix", "noise", "_frozen"), "y"), ("scan", "noise", ("sort", "data", "x")), 1)
 @example(("wide", "noise", "y"), ("branch", ("wide", "noise", "number"), "x"), 3)
+@example(("scatter", "x", "y"), ("scatter", "y", ("branch", "x", "noise")), 3)
 def test_generated_sweeps(first, second, thinning):
     sweep = gj.compose(update("x", first), update("y", second))
     sizes = {"num_samples": 100, "num_warmup": 7, "num_chains": 2, "thinning": thinning}
