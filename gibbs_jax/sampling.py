@@ -27,6 +27,7 @@ from gibbs_jax.partials import by_name
 from gibbs_jax.storage.archive import check_notes
 from gibbs_jax.storage.atomic import PathLike
 from gibbs_jax.storage.record import Seconds
+from gibbs_jax.tables.frames import Frame, header
 
 Names = Sequence[str] | str | None
 
@@ -176,10 +177,17 @@ def _joined(model: Any, data: Any, more: tuple[Any, ...], named: dict[str, Any])
         raise TypeError(f"{unknown[0]!r} is no option of `sample`, and no argument of the model.")
     if not callable(model):
         return more  # A sampler says what it makes of data.
-    if more or not isinstance(data, Mapping | None):
-        data = by_name(model, (data, *more))
-    if twice := [name for name in named if name in (data or ())]:
+    # A table is the first argument, unless it has a column of that name.
+    columns = header(data) if isinstance(data, Frame) and not more else []
+    is_columns = next(iter(known), None) in columns
+    if more or not (is_columns or isinstance(data, Mapping | None)):
+        data = by_name(model, data if type(data) is tuple and not more else (data, *more))
+    if twice := [name for name in named if name in (columns if is_columns else data or ())]:
         raise TypeError(f"The model's argument {twice[0]!r} is given twice.")
+    if is_columns:
+        from gibbs_jax.reading.arguments import arguments_for
+
+        return arguments_for(model, data, named)
     return {**(data or {}), **named}
 
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 
 import gibbs_jax as gj
@@ -24,10 +25,29 @@ def fit():
 
 @pytest.mark.parametrize(
     ("given", "named"),
-    [((X, Y), {}), (((X, Y),), {}), ((X,), {"y": Y}), ((), {"x": X, "y": Y})],
+    [
+        ((X, Y), {}),
+        (((X, Y),), {}),
+        ((X,), {"y": Y}),
+        ((), {"x": X, "y": Y}),
+        (((X,),), {"y": Y}),
+        ((pd.DataFrame({"x": X}),), {"y": Y}),
+    ],
 )
 def test_data_may_come_as_in_numpyro(fit, given, named):
     np.testing.assert_equal(gj.sample(0, line, *given, **named, progress=False).draws, fit.draws)
+
+
+def test_a_table_beside_an_argument_by_name_still_gives_its_columns():
+    def model(x, y=None, sd=1.0):
+        numpyro.sample("y", dist.Normal(numpyro.sample("b", dist.Normal()) * x, sd), obs=y)
+
+    table = pd.DataFrame({"x": X, "y": Y})
+    draws = gj.sample(0, model, table, sd=0.5, progress=False).draws["b"]
+    precision = 1 + 4 * X @ X
+    assert abs(draws.mean() - 4 * X @ Y / precision) < 4 * (precision * draws.size) ** -0.5
+    with pytest.raises(TypeError, match="'y'"):
+        gj.sample(0, model, table, y=Y)
 
 
 def test_data_that_do_not_fit_and_misspelt_options_are_named():
