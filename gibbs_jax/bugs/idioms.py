@@ -167,12 +167,12 @@ def _bounded(graph: Graph, piece: Piece, is_for_winbugs: Callable[[], bool]) -> 
 
 def _bound_each_other(graph: Graph) -> bool:
     """Whether any two nodes do, which JAGS refuses. The program is then one for WinBUGS."""
-    pairs, size = [np.zeros((2, 0), np.int64)], len(graph.values)
+    pairs: list[np.ndarray] = [np.zeros((2, 0), np.int64)]
     for piece in (x for x in graph.pieces if x.law is not None and not x.shape):
         terms = (x for bound in (piece.low, piece.high) if bound for x in within(bound))
         reads = (x for x in terms if isinstance(x, Read) and not x.shape)
         pairs += [np.reshape(np.broadcast_arrays(piece.ids, x.ids), (2, -1)) for x in reads]
-    first, second = np.concatenate(pairs, axis=1)
+    (first, second), size = np.concatenate(pairs, axis=1), len(graph.values)
     return bool(np.isin(first * size + second, second * size + first).any())
 
 

@@ -29,6 +29,9 @@ class Regression:
         model: `function` with these parts and the fitted rows' arrays.
     """
 
+    columns: tuple[str, ...]
+    levels: tuple[str, ...]
+
     def __init__(
         self,
         function: Callable[..., None],

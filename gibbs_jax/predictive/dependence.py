@@ -104,8 +104,8 @@ class Dependence:
         moved = {self.variables[name]: x for name, x in copies.items()}
         new.variables, new.logs = self.variables | copies, dict(self.logs)
         new.logs |= graph.replace({name: self.logs[name] for name in data}, moved)
-        new.prior, new.proper, new.active = map(np.copy, (self.prior, self.proper, self.active))
-        rows = len(self.active)
+        new.prior, new.proper = self.prior.copy(), self.proper.copy()
+        new.active, rows = self.active.copy(), len(self.active)
         for name, (mean, precision, holds) in priors.items():
             span, x = self.elements[name], copies[name]
             new.logs[f"{name} | neighbours"] = graph.trace(_log_normal, x, mean, precision)

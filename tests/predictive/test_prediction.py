@@ -192,6 +192,38 @@ def test_centring_is_seen_under_any_law(law, y):
         centring.predict(0, {"x": NEW})
 
 
+@pytest.mark.parametrize(
+    ("pack", "column"),
+    [
+        (lambda x: pd.DataFrame({"x": x, "name": "a"}), lambda table: table["x"].to_numpy()),
+        (lambda x: {"x": x}, lambda table: table["x"]),
+        (lambda x: np.array([x, x**2]), lambda table: table[0]),
+    ],
+)
+def test_centring_is_seen_however_the_rows_are_held(pack, column):
+    def model(table, weight, y=None):
+        x = column(table) - weight * column(table).mean()
+        sample("y", dist.Normal(sample("b", dist.Normal()) * x, 1), obs=y)
+
+    data = {"table": pack(X), "y": X}
+    plain, centring = (fit_of({"b": B}, model, data | {"weight": k}) for k in (0, 1))
+    found = plain.predict(0, {"table": pack(NEW)}, expected=True)["y"]
+    np.testing.assert_allclose(found, B[..., None] * NEW)
+    with pytest.raises(gj.ModelError, match=r"other rows of '(x|table)'"):
+        centring.predict(0, {"table": pack(NEW)})
+
+
+def test_a_row_may_be_summed_over_its_own_visits():
+    def model(effort, y=None):
+        total = effort.sum(axis=1, keepdims=True)
+        sample("y", dist.Normal(sample("b", dist.Normal()) * total, np.ones(3)), obs=y)
+
+    effort = np.outer(X, NEW)
+    fit = fit_of({"b": B}, model, {"effort": effort, "y": np.zeros((8, 3))})
+    found = fit.predict(0, {"effort": 2 * effort}, expected=True)["y"]
+    np.testing.assert_allclose(found[..., 0], B[..., None] * 2 * NEW.sum() * X)
+
+
 def test_a_new_group_does_not_hide_centring():
     model = gj.bugs.parse("""model {
         b ~ dnorm(0, 1); for (j in 1:J) { a[j] ~ dnorm(0, 1) }
