@@ -142,13 +142,38 @@ def walks(count: int, length: int, law: Callable[[Any], Any], y: np.ndarray, sca
 
 
 def counted_walks(count: int) -> Job:
+    """A shared intercept joins them, so their scales cannot move all at once."""
     y = np.random.default_rng(0).poisson(np.exp(np.cumsum(0.1 * noise(count, 100), axis=1)))
-    return walks(count, 100, lambda x: dist.Poisson(jnp.exp(x)), y, count)
+    return walks(
+        count, 100, lambda x: dist.Poisson(jnp.exp(x + sample("mu", dist.Normal()))), y, count
+    )
 
 
 def noisy_walks(length: int) -> Job:
     y = np.cumsum(0.2 * noise(512 // length, length), axis=1) + noise(3, 512 // length, length)
     return walks(512 // length, length, lambda x: dist.Normal(x, 1), y, 1)
+
+
+def correlated_sets(size: int) -> Job:
+    root, shape = np.linalg.cholesky(0.5 + 0.5 * np.eye(size)), (512 // size, size)
+
+    def model() -> None:
+        x = sample("x", dist.MultivariateNormal(0, scale_tril=scale("s") * root).expand(shape[:1]))
+        sample("y", dist.Normal(x, 1), obs=noise(*shape) @ root.T + noise(1, *shape)[0])
+
+    return model, {}, ["s"]
+
+
+def counted_process(size: int) -> Job:
+    kernel = np.exp(-(np.subtract.outer(*[np.linspace(0, 9, size)] * 2) ** 2)) + 0.01 * np.eye(size)
+    root = np.linalg.cholesky(kernel)
+    y = np.random.default_rng(0).poisson(np.exp(1 + root @ noise(size)))
+
+    def model() -> None:
+        x = sample("x", dist.MultivariateNormal(1, scale_tril=scale("s") * root))
+        sample("y", dist.Poisson(jnp.exp(x)), obs=y)
+
+    return model, {}, ["s", "x"]
 
 
 def saturated(rows: int) -> Job:
@@ -254,8 +279,9 @@ COMPARISONS = {
     "small": Comparison("SMALL_SITE", lambda n: effects(dist.Normal, [n], 10 * n)),
     "table": Comparison("CELLS_PER_ROW", lambda n: effects(dist.Normal, [400, 300], 120_000 // n)),
     "colours": Comparison(
-        "SPARSE_AS_DENSE",
+        "DENSE_GAUSSIAN",
         lambda n: linked(n, lambda i: np.random.default_rng(0).integers(n, size=(5, n))),
+        sizes=(400, 1200),
         zeroed=("FILL",),
     ),
     "values": Comparison("FEW_VALUES", labels),
@@ -285,7 +311,9 @@ COMPARISONS = {
     "crossed": Comparison(
         "CROSSED_FILL", lambda n: effects(dist.Normal, [300, 300], n), sizes=(450, 750)
     ),
-    "cluster": Comparison("CLUSTER", noisy_walks),
+    "cluster": Comparison("CLUSTER", correlated_sets),
+    "chain": Comparison("CHAIN", noisy_walks),
+    "process": Comparison("SPARSE_AS_DENSE", counted_process),
     "saturated": Comparison(
         "SATURATED", saturated, without("sufficient-statistics", "scatter-matrix"), (250, 800)
     ),

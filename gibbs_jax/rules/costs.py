@@ -31,9 +31,10 @@ CROSSED_FILL = 4  # The same over its entries, where factors could be drawn in t
 SPARSE_AS_DENSE = 200  # [colours] Above, an irregular sparse precision is drawn by colours.
 ROWS_PER_PASS = 30  # [passes] A collapsed regression's order, for each pass over its local scales.
 CLUSTER = 16  # Gaussian elements that are joined in larger groups slow the mixing of their scales.
+CHAIN = 4  # The same, for groups that are paths or trees.
 SATURATED = 2.5  # Squares for each Gaussian element. With fewer, two scales trade off slowly.
 FEW_STATES = 5  # Up to here each pair of a chain's states gets code of its own.
-JOINT_STATES = 512  # Joint values of tied elements that are enumerated even if exchanges would do.
+JOINT_STATES = 4096  # Joint values of tied elements that are enumerated even if exchanges would do.
 
 # Limits on compile time and memory.
 PARENTS = 256  # Elements that move with whitened latents, for a factorisation every few.

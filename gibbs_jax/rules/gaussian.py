@@ -79,10 +79,8 @@ def draws_for(form: Quadratic) -> list[Update] | None:
             return updates
     elif form.size <= costs.BORDER:
         return [Truncated(form)]
-    if (coupling is not None and form.size > costs.SPARSE_AS_DENSE) or bounded:
+    if bounded or form.size > costs.DENSE_GAUSSIAN:
         return None if coupling is None else [Coloured(form, coupling.colours())]
-    if form.size > costs.DENSE_GAUSSIAN:
-        return None
     whole = dense(form)
     if form.size > gaussian.SMALL and not (isinstance(whole, Rotated) and whole.diagonal):
         # Even a few group effects are quicker to draw by their structure than by LAPACK.
@@ -143,7 +141,8 @@ def _bordered(
     )
     ordering = Ordering.of(size, coupling.first, coupling.second, min(most, costs.SPARSE_STEPS))
     whole = Quadratic([*inner, *(s for s in border if s not in inner)], form.terms, form.curved)
-    return Eliminated(whole, inner, ordering, largest) if ordering else None
+    is_large = largest > (costs.CHAIN if edges < size else costs.CLUSTER)
+    return Eliminated(whole, inner, ordering, is_large) if ordering else None
 
 
 def _bounded(y: Any) -> None:

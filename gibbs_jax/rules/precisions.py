@@ -318,15 +318,15 @@ class Eliminated(Structured):
     """Any sparse pattern among the `inner` sites, by a sparse Cholesky factor."""
 
     def __init__(
-        self, form: Quadratic, inner: Sequence[Site], ordering: Ordering, largest: int
+        self, form: Quadratic, inner: Sequence[Site], ordering: Ordering, is_large: bool
     ) -> None:
-        """`largest` counts the elements of the largest group that the pattern joins."""
+        """A group that the pattern joins `is_large` if it slows the mixing of its scales."""
         self.inner_sites, self.ordering = inner, ordering
         steps = len(ordering.factorise.places)
         structure = f"{ordering.size} elements in {steps} steps"
         structure += f" and a core of {ordering.core}" if ordering.core else ""
         super().__init__(form, ordering.order, "Gaussian block, sparse Cholesky", structure)
-        self.slows_others |= largest > costs.CLUSTER
+        self.slows_others |= is_large
 
     def factorised(self, env: Env, ridge: float = 0) -> Factorisation:
         ordering, cells = self.ordering, self._cells(env)

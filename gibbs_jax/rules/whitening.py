@@ -26,7 +26,6 @@ from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import Node, evaluate
 from gibbs_jax.engine.step import Doubt
 from gibbs_jax.problem import blocks
-from gibbs_jax.problem.coordinates import Coordinates
 from gibbs_jax.problem.model import (
     Env,
     Role,
@@ -43,12 +42,12 @@ from gibbs_jax.problem.problem import Problem, connected, dimension, names, sour
 from gibbs_jax.problem.quadratic import Quadratic
 from gibbs_jax.rules import costs, gaussian, hamiltonian
 from gibbs_jax.rules.examples import normal, sd, zeros
+from gibbs_jax.rules.parents import InTurn, parents_of
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.precisions import Gaussian, Structured
 from gibbs_jax.rules.rule import POOR, Declined, Example, Offer, Offers, Rule
 from gibbs_jax.rules.slices import is_separable
-from gibbs_jax.rules.update import Flag, Memory, Update
-from gibbs_jax.steps import adaptive
+from gibbs_jax.rules.update import Flag, Memory, Update, keys_for
 from gibbs_jax.steps.gaussian import Factorisation, LowRank
 
 CLIMBS = 20  # The first sweeps of warm-up, which are Newton steps with noise.
@@ -74,8 +73,10 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
         if isinstance(found, str):
             yield Declined(group, found)
         else:
-            parents = _parents(found, problem)
-            build = partial(Whitened, found, parents, problem.terms)
+            own = with_safe_logs(touching(problem.terms, *found.sites))
+            moves = parents_of(found.form, found.order, own, problem.open, problem.terms)
+            parents = [site for move in moves for site in move.sites]
+            build = partial(Whitened, found, own, moves)
             yield Offer([*found.sites, *parents], build, *_cost(found, group, parents, problem))
 
 
@@ -158,6 +159,12 @@ class StandIn(NamedTuple):
     layout: Gaussian
     dense: Rows
 
+    @property
+    def order(self) -> np.ndarray | None:
+        """The element to which each pivot of the factor belongs, if it belongs to one."""
+        layout = self.layout
+        return layout.order if isinstance(layout, Structured) and not self.dense.terms else None
+
 
 def _split(sites: Sequence[Site], terms: Sequence[Term]) -> tuple[list[Term], Rows | None]:
     """The terms that are at most quadratic in the sites, and the others. Guards are in neither."""
@@ -225,40 +232,15 @@ def _stand_in(sites: Sequence[Site], terms: Sequence[Term]) -> StandIn | None:
     return StandIn(layout.sites, rows, variables, whole, layout, dense) if whole else None
 
 
-def _parents(stand_in: StandIn, problem: Problem) -> list[Site]:
-    """The continuous sites that the stand-in depends on."""
-    parents: list[Site] = []
-    for site in problem.open:
-        fixed = site.kind != "integer" and not any(bound.variables for bound in site.bounds)
-        if fixed and site not in stand_in.sites and touching(stand_in.form.terms, site):
-            parents += [site] * (dimension([*parents, site]) <= costs.PARENTS)
-    return parents
-
-
-def _groups(parents: Coordinates) -> np.ndarray:
-    """Rows of coordinates that move together. The last row may be filled up from the first.
-
-    Sites of one size mostly describe the same units, such as series, so their elements are paired.
-    """
-    if parents.size <= costs.ADAPTED_DIMENSIONS:
-        return np.arange(parents.size)[None]
-    sizes = np.diff(parents.ends)
-    order = np.lexsort((np.concatenate([*map(np.arange, sizes)]), -np.repeat(sizes, sizes)))
-    paired, half = int(np.sum(sizes == sizes.max())), max(costs.ADAPTED_DIMENSIONS // 2, 1)
-    width = max(half // paired, 1) * paired if paired <= costs.ADAPTED_DIMENSIONS else half
-    return np.resize(order, (-(-parents.size // width), width))
-
-
 class Whitened(Update):
     """Where nothing else moves the density, its memory keeps the factor and z."""
 
     reads_density = tunes = True
 
-    def __init__(self, stand_in: StandIn, parents: Sequence[Site], terms: Sequence[Term]) -> None:
+    def __init__(self, stand_in: StandIn, terms: Sequence[Term], moves: Sequence[InTurn]) -> None:
         self.stand_in, self.form, self.layout = stand_in, stand_in.form, stand_in.layout
-        self.terms = with_safe_logs(touching(terms, *stand_in.sites))
-        self.parents = Coordinates(parents, terms) if parents else None
-        self.groups = _groups(self.parents) if self.parents else np.zeros((0, 0), int)
+        self.terms, self.parents = terms, moves
+        parents = [site for move in moves for site in move.sites]
         own = {site.variable for site in (*stand_in.sites, *parents)}
         self.caches = all(term.log.variables <= own for term in self.terms)
         self.factor = traced(self._factorised, [term.log for term in self.form.terms])
@@ -270,12 +252,12 @@ class Whitened(Update):
             self.blocks.append(Block(names(parents), "adaptive Metropolis", reason))
 
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
-        zero, parents = jnp.zeros(()), self.parents.flatten(env) if self.parents else None
+        zero = jnp.zeros(())
         unset = [jnp.zeros(node.shape) for node in jax.tree.leaves(self.factor)]
         return {
             "rows": self._expansion(env),
             "whitened": [jnp.zeros(self.form.size), *unset] if self.caches else [],
-            "parents": () if parents is None else jax.vmap(adaptive.start)(parents[self.groups]),
+            "parents": [move.start(env) for move in self.parents],
             "angle": zero + 0.5,
             "tuned": zero,
             "rounding": zero,
@@ -307,13 +289,18 @@ class Whitened(Update):
             x = lax.cond(climbing, lambda: self._climbed(own, factor, x, noise - z), lambda: x)
         own |= self.form.entries(x)
 
-        share, learnt = jnp.zeros(()), memory["parents"]
-        if self.parents:
-            height -= factor.half_log_determinant()
-            share, (new, its), learnt = self._move_parents(third, own, z, height, learnt, tune)
-            accepted = (share > 0) & ~jnp.asarray(climbing)
+        def placing(env: Env) -> tuple[Env, Factorisation]:
+            factor = evaluate(self.factor, env)
+            return self.form.entries(self._x(env, factor, z)), factor
+
+        # Only the first of the moves reads the height.
+        share, learnt, keys = jnp.zeros(()), [], keys_for(third, self.parents)
+        for move, its_key, old in zip(self.parents, keys, memory["parents"], strict=True):
+            part, (new, its), kept = move.move(its_key, own, factor, height, placing, old, tune)
+            accepted = (part > 0) & ~jnp.asarray(climbing)
             own |= {node: jnp.where(accepted, value, own[node]) for node, value in new.items()}
-            factor = _either(accepted, its, factor)
+            factor, share = _either(accepted, its, factor), share + part / len(self.parents)
+            learnt.append(kept)
         env.update({node: own[node] for node in env})
         if not tune:
             return memory | {
@@ -438,26 +425,6 @@ class Whitened(Update):
         usable = heights > jnp.nanmax(heights) - len(x)
         return jnp.where(usable.any(), x + jnp.asarray(shares)[jnp.argmax(usable)] * step, x)
 
-    def _move_parents(
-        self, key: Array, env: Env, z: Array, height: Array, memory: Memory, tune: bool
-    ) -> tuple[Array, tuple[Env, Factorisation], Memory]:
-        """`height` is that of the latents' terms, with the Jacobian of z."""
-        parents = self.parents
-        assert parents is not None
-        above = [term for term in parents.terms if not term.touches(*self.form.sites)]
-
-        def density(vector: Array) -> tuple[Array, tuple[Env, Factorisation]]:
-            moved, jacobian = parents.at(vector, env)
-            factor = evaluate(self.factor, moved)
-            moved |= self.form.entries(self._x(moved, factor, z))
-            changed = {node: value for node, value in moved.items() if value is not env.get(node)}
-            total = log_density([*above, *self.terms], moved) - factor.half_log_determinant()
-            return jacobian + total, (changed, factor)
-
-        old = parents.flatten(env)
-        height += parents.at(old, env)[1] + log_density(above, env)
-        return adaptive.update_in_turn(key, density, old, height, memory, self.groups, tune)
-
 
 def _either(chosen: Flag, first: T, second: T) -> T:
     return jax.tree.map(partial(jnp.where, chosen), first, second)
@@ -477,8 +444,15 @@ def _disease_map(y: Any) -> None:
     sample("y", dist.Poisson(jnp.exp(normal("mu", scale=0.5) + sd("s") / 2 * u)), obs=y)
 
 
+def _several_series(y: Any) -> None:
+    steps = sample("s", dist.HalfNormal(0.4).expand([3])) * sample("t", dist.LogNormal(0, 0.3))
+    paths = sample("paths", dist.GaussianRandomWalk(steps, 18))
+    sample("y", dist.Bernoulli(logits=paths), obs=y)
+
+
 EXAMPLES = [
     Example(_volatility, zeros(20), "path"),
     Example(_disease_map, zeros(24, dtype=int), "u"),
+    Example(_several_series, zeros(3, 18, dtype=int), "paths"),
 ]
 RULE = Rule("whitening", _offers, EXAMPLES, textbook=False)

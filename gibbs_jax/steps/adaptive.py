@@ -127,6 +127,29 @@ def update_in_turn(
     return jnp.mean(accepted * 1.0), log_density(x)[1], memories
 
 
+def update_at_once(
+    key: Array,
+    log_density: Callable[[Array], tuple[Array, Any]],
+    x: Array,
+    heights: Array,
+    memories: dict[str, Array],
+    groups: np.ndarray,
+    tune: bool,
+) -> tuple[Array, Any, dict[str, Array]]:
+    """Like `update_in_turn`, for independent groups. `log_density` gives a height for each."""
+
+    @jax.vmap
+    def updates(key: Array, part: Array, height: Array, offered: Array, memory: Any) -> Any:
+        return update(key, lambda proposed: (offered, proposed), part, height, memory, tune)
+
+    # A proposal does not depend on the height that it turns out to have.
+    known = random.split(key, len(groups)), x[groups], heights
+    proposed = updates(*known, heights, memories)[1]
+    accepted, _, memories = updates(*known, log_density(x.at[groups].set(proposed))[0], memories)
+    x = x.at[groups].set(jnp.where(accepted[:, None], proposed, x[groups]))
+    return jnp.mean(accepted * 1.0), log_density(x)[1], memories
+
+
 def _learnt(memory: dict[str, Array], bent: Array) -> dict[str, Array]:
     """Rates weigh a point by the fifth power of its time, so the way to the bulk is forgotten."""
     rate, gap = 6 / (memory["tuned"] + 60), bent - memory["mean"]

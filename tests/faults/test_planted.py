@@ -77,6 +77,7 @@ FAULTS = {
     "indicators' odds": (shrinkage, 1, Indicators, "_setting", with_sharper_odds),
     "a loop's terms": (rolling, 0, rolling, "_term", with_all_twice),
     "whitening's Jacobian": (whitening, 0, Sparse, "half_log_determinant", scaled(0.5)),
+    "a unit's Jacobian": (whitening, 2, Sparse, "pivots", lambda right: lambda x: right(x) ** 0.5),
     "whitening's test": (
         whitening,
         0,
