@@ -231,14 +231,9 @@ def _restated(problem: Problem, site: Site, step: Step) -> tuple[Problem, Change
         squares = [t for t in terms if t.place == site.place and t.residual]  # A loop has several.
         terms = [prior if t in squares else t for t in terms if t not in squares[1:]]
     terms = substituted(terms, swaps)
-    sites = [
-        replace(s, variable=new, family="", parameters={})
-        if s is site
-        else replace(s, parameters=graph.replace(dict(s.parameters), swaps))
-        for s in problem.sites
-    ]
+    path = replace(site, variable=new, family="", parameters={})
     change = Change(old, new, graph.trace(partial(_placed, ids), step.computed, old), swaps[old])
-    return problem.rewritten(sites, [term for term in terms if term.log.variables]), change
+    return problem.restated(site, path, swaps, [t for t in terms if t.log.variables]), change
 
 
 def _is_never_zero(slope: Node) -> bool:
