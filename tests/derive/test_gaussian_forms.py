@@ -181,7 +181,7 @@ def test_frames_of_sets_are_inverses_with_the_right_jacobian(model, joined):
     @jax.jit
     def results(z):
         env, plain = coordinates.at(z[::-1], {})[0], lambda v: coordinates.flatten(at(v)[0])
-        stand_ins = frames.tuned(env, frames.start(env), z, z, jnp.ones(()), True)
+        stand_ins = frames.tuned(env, frames.start(env), z, z, jnp.ones(()))
         at = lambda v: frames.at(v, {}, stand_ins)  # noqa: E731
         whole = at(z)[1] - coordinates.at(plain(z), {})[1]
         return frames.flatten(at(z)[0], stand_ins), whole, jax.jacfwd(plain)(z), stand_ins
