@@ -131,11 +131,11 @@ def neighbour(size: int) -> Job:
     return model, {}, ["x", "bent"]
 
 
-def walks(count: int, length: int, law: Callable[[Any], Any], y: np.ndarray, scales: int) -> Job:
+def walks(law: Callable[[Any], Any], y: np.ndarray, scales: int, order: int) -> Job:
     def model() -> None:
         s = sample("s", dist.HalfNormal(0.3).expand([scales, 1]))
-        x = sample("x", dist.ImproperUniform(dist.constraints.real, (), (count, length)))
-        factor("walk", dist.Normal(0, s).log_prob(jnp.diff(x, prepend=0)))
+        x = sample("x", dist.ImproperUniform(dist.constraints.real, (), y.shape[-2:]))
+        factor("walk", dist.Normal(0, s).log_prob(jnp.diff(x, order, prepend=0)))
         sample("y", law(x), obs=y)
 
     return model, {}, ["s"]
@@ -144,24 +144,12 @@ def walks(count: int, length: int, law: Callable[[Any], Any], y: np.ndarray, sca
 def counted_walks(count: int) -> Job:
     """A shared intercept joins them, so their scales cannot move all at once."""
     y = np.random.default_rng(0).poisson(np.exp(np.cumsum(0.1 * noise(count, 100), axis=1)))
-    return walks(
-        count, 100, lambda x: dist.Poisson(jnp.exp(x + sample("mu", dist.Normal()))), y, count
-    )
+    return walks(lambda x: dist.Poisson(jnp.exp(x + sample("mu", dist.Normal()))), y, count)
 
 
-def noisy_walks(length: int) -> Job:
+def noisy_walks(length: int, order: int) -> Job:
     y = np.cumsum(0.2 * noise(512 // length, length), axis=1) + noise(3, 512 // length, length)
-    return walks(512 // length, length, lambda x: dist.Normal(x, 1), y, 1)
-
-
-def correlated_sets(size: int) -> Job:
-    root, shape = np.linalg.cholesky(0.5 + 0.5 * np.eye(size)), (512 // size, size)
-
-    def model() -> None:
-        x = sample("x", dist.MultivariateNormal(0, scale_tril=scale("s") * root).expand(shape[:1]))
-        sample("y", dist.Normal(x, 1), obs=noise(*shape) @ root.T + noise(1, *shape)[0])
-
-    return model, {}, ["s"]
+    return walks(lambda x: dist.Normal(x, 1), y, 1, order)
 
 
 def counted_process(size: int) -> Job:
@@ -296,7 +284,7 @@ COMPARISONS = {
         without("integrate-out", "fitted-proposal", "whitening"),
         (48, 128),
     ),
-    "adapted": Comparison("ADAPTED_DIMENSIONS", counted_walks),
+    "adapted": Comparison("ADAPTED_DIMENSIONS", counted_walks, sizes=(4, 8)),
     "seen": Comparison(
         "UNSEEN_PER_SEEN", counts, ({}, {"force": {"total": "discrete-slice"}}), (400, 10_000)
     ),
@@ -311,8 +299,8 @@ COMPARISONS = {
     "crossed": Comparison(
         "CROSSED_FILL", lambda n: effects(dist.Normal, [300, 300], n), sizes=(450, 750)
     ),
-    "cluster": Comparison("CLUSTER", correlated_sets),
-    "chain": Comparison("CHAIN", noisy_walks),
+    "cluster": Comparison("CLUSTER", lambda n: noisy_walks(n, order=2)),
+    "chain": Comparison("CHAIN", lambda n: noisy_walks(n, order=1)),
     "process": Comparison("SPARSE_AS_DENSE", counted_process),
     "saturated": Comparison(
         "SATURATED", saturated, without("sufficient-statistics", "scatter-matrix"), (250, 800)
