@@ -26,10 +26,10 @@ from gibbs_jax.problem.coordinates import Coordinates, constrain, unconstrain
 from gibbs_jax.problem.effects import is_wide
 from gibbs_jax.problem.model import Env, Site, log_density
 
-StandIns = dict[str, dict[str, Array]]  # By site: the two coefficients, and the usual `sd**2`.
+StandIns = dict[str, dict[str, Array]]  # By site: two coefficients, the usual `sd**2`, a `unit`.
 
 _FAMILIES = {"Normal": 0, "StudentT": 0, "Laplace": 0, "Logistic": 0, "LogNormal": 1}  # bounds
-_EVERY_DRAW = 200
+_FIRST_DRAWS, _EVERY_DRAW = 48, 200
 
 
 def has_frame(site: Site) -> bool:
@@ -64,7 +64,10 @@ class Frames:
 
     def start(self, env: Env) -> StandIns:
         names = "linear", "curvature", "variance"
-        found = {site.name: dict.fromkeys(names, jnp.zeros(site.shape)) for site in self.framed}
+        found = {
+            site.name: dict.fromkeys(names, jnp.zeros(site.shape)) | {"unit": jnp.ones(site.shape)}
+            for site in self.framed
+        }
         return found | {block.name: block.start() for block in self.blocks}
 
     def flatten(self, env: Env, stand_ins: StandIns) -> Array:
@@ -126,8 +129,8 @@ class Frames:
         for site in self.parts:
             if (old := stand_ins.get(site.name)) is None or site in self.wide:
                 continue
-            z, slope = zs[site], slopes[site]
-            mean, sd = _frame(site, env, old)
+            z, slope = zs[site] * old["unit"], slopes[site] / old["unit"]
+            mean, sd = _frame(site, env, old | {"unit": 1})
             pull = old["linear"] - old["curvature"] * mean
             children = slope - sd * jax.grad(partial(self._prior, site, env))(mean + sd * z)
             error = children - sd * (pull - old["curvature"] * sd * z)
@@ -143,8 +146,11 @@ class Frames:
             steepness = jnp.minimum(pull**2, (children / sd) ** 2)
             curvature = jnp.maximum(curvature, jnp.minimum(steepness, 1 / variance) / 4)
             linear = pull + curvature * mean
-            new = {"linear": linear, "curvature": curvature, "variance": variance}
-            valid = jnp.isfinite(linear)
+            new = {"linear": linear, "curvature": curvature, "variance": variance, "unit": 1}
+            # The metric's slow directions are learnt in z, and a noisy scale would blur them.
+            change = jnp.where(count > _FIRST_DRAWS, sd / _frame(site, env, new)[1], 1)
+            new["unit"] = old["unit"] * change
+            valid = jnp.isfinite(linear + change)
             found[site.name] = jax.tree.map(lambda a, b, v=valid: jnp.where(v, a, b), new, old)
         return stand_ins | found
 
@@ -167,4 +173,4 @@ def _leaves(sites: Sequence[Site], readable: set[Node]) -> list[Site]:
 def _frame(site: Site, env: Env, stand_in: dict[str, Array]) -> tuple[Array, Array]:
     loc, scale = evaluate((site.parameters["loc"], site.parameters["scale"]), env)
     sd = scale * lax.rsqrt(1 + stand_in["curvature"] * scale**2)
-    return loc + sd**2 * (stand_in["linear"] - stand_in["curvature"] * loc), sd
+    return loc + sd**2 * (stand_in["linear"] - stand_in["curvature"] * loc), sd * stand_in["unit"]
