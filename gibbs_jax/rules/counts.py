@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import sample
 
-from gibbs_jax import random
-from gibbs_jax.analysis.operations import broadcast, moved, reshape, steering
+from gibbs_jax.analysis.algebra import log, log1m, softplus
+from gibbs_jax.analysis.operations import broadcast, moved, steering
 from gibbs_jax.analysis.picking import Picker
 from gibbs_jax.analysis.reach import is_known, is_single, reaches
 from gibbs_jax.analysis.signs import number
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import Node, call, evaluate
-from gibbs_jax.problem.model import Env, Factor, Site, Term, bearing_on, log_density, with_safe_logs
+from gibbs_jax.problem.model import (
+    Env,
+    Factor,
+    Role,
+    Site,
+    Term,
+    bearing_on,
+    log_density,
+    with_safe_logs,
+)
 from gibbs_jax.problem.plan import Block
 from gibbs_jax.problem.problem import Problem
 from gibbs_jax.problem.weights import Owners, Weight, by_owner, padded, unowned
@@ -30,30 +40,35 @@ from gibbs_jax.rules.examples import normal
 from gibbs_jax.rules.planner import Planner
 from gibbs_jax.rules.rule import Declined, Example, Kind, Offer, Offers, Rule
 from gibbs_jax.steps import counts
+from gibbs_jax.steps.count_integrals import Series
 
-# The priors, and which of their parameters is a negative binomial's concentration.
-_PRIORS = {
-    **dict.fromkeys(["Poisson", "GeometricProbs", "GeometricLogits"]),
-    **dict.fromkeys(["NegativeBinomialProbs", "NegativeBinomialLogits"], "total_count"),
-    **dict.fromkeys(["GammaPoisson", "NegativeBinomial2"], "concentration"),
+# For each prior, the log of its Poisson mean or negative binomial odds, and its concentration.
+_PRIORS: dict[str, Callable[..., tuple[Node, Node | float | None]]] = {
+    "Poisson": lambda rate: (log(rate), None),
+    "GeometricProbs": lambda probs: (log1m(probs) - log(probs), 1.0),
+    "GeometricLogits": lambda logits: (-logits, 1.0),
+    "NegativeBinomialProbs": lambda total_count, probs: (log(probs) - log1m(probs), total_count),
+    "NegativeBinomialLogits": lambda total_count, logits: (logits, total_count),
+    "GammaPoisson": lambda concentration, rate: (-log(rate), concentration),
+    "NegativeBinomial2": lambda concentration, rate: (-log(rate), concentration),
 }
 
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
     for site in problem.open:
-        found = _seen(site, problem)
-        if isinstance(found, str):
-            yield Declined([site], found)
+        if isinstance(trials := _trials(site, problem), str):
+            yield Declined([site], trials)
             continue
+        found, log_missed = trials
         largest = max((fold(y).max() for y in found if y.known), default=0)
-        room = counts.most_unseen(jnp.result_type(float)) / costs.UNSEEN_PER_SEEN
+        room = counts.most_seen(jnp.result_type(float))
         cost = max(largest / room, len(found) / costs.THINNINGS)
         reason = f"{len(found)} counts of up to {largest:.0f} are seen of each element"
-        yield Offer([site], partial(Counts, site, problem.terms, found), cost, reason)
+        yield Offer([site], partial(Counts, site, problem.terms, found, log_missed), cost, reason)
 
 
-def _seen(site: Site, problem: Problem) -> list[Node] | str:
-    """The successes in each element's trials, padded with zeros, which change no ratio."""
+def _trials(site: Site, problem: Problem) -> tuple[list[Node], Node] | str:
+    """Each element's successes, padded with zeros, and the log chance that a unit fails in all."""
     x = site.variable
     is_whole = site.high is None and site.low is not None and number(site.low) == 0
     if site.family not in _PRIORS or site.weighted or not is_whole:
@@ -66,16 +81,23 @@ def _seen(site: Site, problem: Problem) -> list[Node] | str:
     is_recursive = any(x in node.variables for node in site.parameters.values())
     if is_recursive or not all(is_single(reach) and is_known(reach) for reach in found):
         return "its elements are not known to be independent"
-    picker, seen = Picker(), []
+    picker, seen, log_missed = Picker(), [], call(jnp.zeros, ())
     for child in children:
         (reach,) = reaches([broadcast(child.parameters["total_count"], child.shape)], [x])
         if not reach or not is_known(reach):
             return "it is not known which element each count is of"
+        read = frozenset().union(*(t.log.variables for t in terms if t.place == child.place))
+        (chance,) = (node for name, node in child.parameters.items() if name != "total_count")
+        if not chance.variables <= read:
+            return "the chance of a success has been restated"
         mask = True if child.mask is None else child.mask
         y = graph.trace(lambda y, mask: jnp.where(mask, y, 0).astype(float), child.value, mask)
-        slots = Owners(fold(reach[0]), site.shape or (1,)).slots()
-        seen += [padded(picker, broadcast(y, child.shape), slot) for slot in slots]
-    return seen
+        missed = log1m(chance) if child.family == "BinomialProbs" else -softplus(chance)
+        missed = broadcast(graph.trace(jnp.where, mask, missed, 0.0), child.shape)
+        owners = Owners(fold(reach[0]), site.shape or (1,))
+        seen += [padded(picker, broadcast(y, child.shape), slot) for slot in owners.slots()]
+        log_missed = sum(owners.totals(picker, missed), log_missed)
+    return seen, log_missed
 
 
 def _are_trials(factor: Factor, x: Node) -> bool:
@@ -93,61 +115,67 @@ def _are_trials(factor: Factor, x: Node) -> bool:
 
 
 class Counts(Discrete):
-    """The families give the form of the weights, and the terms give the first two."""
+    """The children's terms give the weight of the least count, and the families all the rest."""
 
     integrable = True
 
-    def __init__(self, site: Site, terms: Sequence[Term], seen: Sequence[Node]) -> None:
+    def __init__(
+        self, site: Site, terms: Sequence[Term], seen: Sequence[Node], log_missed: Node
+    ) -> None:
         self.sites, self.terms = [site], with_safe_logs(bearing_on(terms, site))
         x, shape, picker = site.variable, site.shape or (1,), Picker()
-        seen = [broadcast(y, shape) for y in seen]
-        logs = [term.log for term in self.terms]
-        found = reaches(logs, [x])
-        owners = [Owners.of(log, reach, shape) for log, reach in zip(logs, found, strict=True)]
-        least = reshape(reduce(partial(call, jnp.maximum), seen), site.shape)
-        least = graph.trace(lambda n: n.astype(x.dtype), least)
-        tables = [graph.replace(logs, {x: n}) for n in (least, least + 1)]
-        self.first, second = (Weight.of(by_owner(picker, owners, table)).log for table in tables)
-        self.rest = unowned(picker, tables[0], found)
-        name = _PRIORS[site.family]
-        concentration = site.parameters[name] if name else call(jnp.ones, ())
-        a = None if site.family == "Poisson" else broadcast(concentration + 0.0, shape)
-        self.series = counts.Series(broadcast(second - self.first, shape), a, seen)  # type: ignore[arg-type]
+        log_rate, a = _PRIORS[site.family](**site.parameters)
+        safe = with_safe_logs([Term(node, site.place) for node in (log_rate, log_missed)])
+
+        def tilted(log_rate: Array, log_missed: Array, a: Array | None, seen: list[Array]) -> Any:
+            prior = jax.tree.map(partial(jnp.full, shape, dtype=float), Series(log_rate, a, seen))
+            return counts.thinned(prior, log_missed)
+
+        constant, self.series = graph.trace(tilted, *(term.log for term in safe), a, seen)
+        least = graph.trace(lambda law: law.least.astype(x.dtype).reshape(x.shape), self.series)
+        logs = [term.log for term in self.terms if term.place != site.place]
+        found, table = reaches(logs, [x]), graph.replace(logs, {x: least})
+        owners = [Owners.of(*pair, shape) for pair in zip(logs, found, strict=True)]
+        self.first = Weight.of([constant, *by_owner(picker, owners, table)]).log
+        self.rest, self.most = unowned(picker, table, found), 2 ** (8 * x.dtype.itemsize - 2)
         reason = "summed from the largest count that was seen, until the tail is rounding error"
         self.blocks = [Block((site.name,), "series over counts", reason, True)]
 
     def draw(self, key: Array, env: Env) -> Env:
-        x, series = self.sites[0].variable, evaluate(self.series, env)
-        count = counts.quantile(series, random.uniform(key, series.log_ratio.shape))
-        return {x: count.astype(x.dtype).reshape(x.shape)}
+        x, count = self.sites[0].variable, counts.draw(key, evaluate(self.series, env))
+        return {x: jnp.minimum(count, float(self.most)).astype(x.dtype).reshape(x.shape)}
 
     def log_density(self, env: Env) -> Array:
         return log_density(self.terms, env)
 
+    def absorbed(self, terms: Sequence[Term]) -> list[Term]:
+        """The prior's normaliser too, which would cancel against most of a large count's sum."""
+        site, roles = self.sites[0], (Role.DENSITY, Role.GENERIC)
+        return [t for t in terms if t.touches(site) or (t.place == site.place and t.role in roles)]
+
     def sums(self) -> list[Node]:
-        ratio, a, seen = self.series
+        log_rate, a, seen = self.series
         op, function = (
             ("count_series", _log_total) if a is None else ("rising_series", _with_rising)
         )
-        inputs: list[Any] = [ratio, *([] if a is None else [a]), *seen]
+        inputs: list[Any] = [log_rate, *([] if a is None else [a]), *seen]
         total = graph.with_inputs(graph.atom(op, function, inputs[0]), inputs)
         return [self.first + total, *self.rest]
 
     @property
     def limit(self) -> str:
-        most = counts.most_unseen(self.series.log_ratio.dtype)
-        return f"it may lie over {most:,} above the counts seen, where its sum stops"
+        return f"it may exceed {self.most:,}, where its draws stop"
 
     def is_strained(self, env: Env) -> Array:
-        return counts.is_near_its_limit(evaluate(self.series, env))
+        return jnp.any(evaluate(self.series, env).mean > self.most / 16)
 
 
-def _log_total(log_ratio: Array, *seen: Array) -> Array:
-    return counts.log_total(counts.Series(log_ratio, None, seen))
+def _log_total(log_rate: Array, *seen: Array) -> Array:
+    return counts.log_total(Series(log_rate, None, seen))
 
 
-def _with_rising(log_ratio: Array, concentration: Array, *seen: Array) -> Array:
-    return counts.log_total(counts.Series(log_ratio, concentration, seen))
+def _with_rising(log_rate: Array, concentration: Array, *seen: Array) -> Array:
+    return counts.log_total(Series(log_rate, concentration, seen))
 
 
 def _repeated_counts(y: Any) -> None:

@@ -1,47 +1,35 @@
 """Sums over an unbounded count n that has been thinned binomially to each of some counts `seen`.
 
-Its weight is w(n) = r^n g(n) / n! times the product of n! / (n - y)! over `seen`. For a Poisson
-prior g is 1, and for a negative binomial one it is Gamma(n + a), with a `concentration` a.
+Let L be the largest of those. The binomials' powers of 1 - p tilt the law of k = n - L into another
+Poisson or negative binomial one, whose constant `thinned` gives in closed form. What remains is the
+mean of a polynomial R(k): the product of n! / (n - y)! over `seen`, divided by n! / k!. So nothing
+large cancels, however many animals go unseen.
 
-The ratio w(n + 1) / w(n) is rational in n, so a term takes no exponential. That ratio never rises,
-but for its factor (n + a) / (n + 1), which stays below 1 if it does. So a geometric series bounds
-the tail, and each element's sum goes on until that bound is below its rounding error.
-
-A series of many thousands of terms is smooth, so beyond its first terms it equals an integral,
-which takes the same time however far out the counts lie.
+The ratio of successive weights is rational in n, so a term takes no exponential. That ratio never
+rises, but for its factor (n + a) / (n + 1), which stays below 1 if it does. So a geometric series
+bounds the tail, and each element's sum goes on until that bound is below its rounding error.
+A long series is left to `count_integrals.py`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import digamma, erfc
 from jax.typing import DTypeLike
 
+from gibbs_jax import random
 from gibbs_jax.engine.special import lgamma
+from gibbs_jax.steps import count_integrals
+from gibbs_jax.steps.count_integrals import Moments, Series
 from gibbs_jax.steps.links import log_rising
 
 T = TypeVar("T")
 
-_MOST_SUMMED = 2**13  # Where the weights still rise so far above the least n, they are integrated.
-_HEAD, _BELOW, _ABOVE = 128, 288, 96  # Terms, and nodes on each side of the integral's centre.
-_MOST_TERMS = 2**24  # A float32 counts no further.
+_MOST_SUMMED = 2**10  # Where the weights still rise so far above the least n, they are integrated.
 _UNROLLED = 4
-
-
-class Series(NamedTuple):
-    """Arrays of one shape. `log_ratio` is that of the second weight to the first."""
-
-    log_ratio: Array
-    concentration: Array | None
-    seen: Sequence[Array]
-
-    @property
-    def least(self) -> Array:
-        return reduce(jnp.maximum, self.seen)
 
 
 class _Sums(NamedTuple):
@@ -55,50 +43,53 @@ class _Sums(NamedTuple):
     slope: Array  # The derivative of the last term's log by the concentration.
 
 
-def most_unseen(dtype: DTypeLike) -> int:
-    """How far above the least n `log_total` gives up. In float32, rounding swamps longer series."""
-    return 2**20 if jnp.finfo(dtype).bits == 64 else _MOST_SUMMED
+def most_seen(dtype: DTypeLike) -> int:
+    """The largest count seen for which rounding leaves the logs of factorials accurate."""
+    return 10**6 if jnp.finfo(dtype).bits == 64 else 200
+
+
+def thinned(prior: Series, log_missed: Array) -> tuple[Array, Series]:
+    """A log constant, and the tilted law, for a count whose every unit is missed with this chance.
+
+    The sum over n is that constant times `log_total`, in units of the binomials at n = L.
+    """
+    (log_rate, a, _), least = prior, prior.least
+    detected = jnp.exp(log_rate) * -jnp.expm1(log_missed)
+    log = least * jnp.where(least == 0, 0, log_rate) - lgamma(least + 1)
+    if a is None:
+        return log - detected, prior._replace(log_rate=log_rate + log_missed)
+    shrink = jnp.log1p(detected)
+    log += log_rising(a, least) - (a + least) * shrink
+    return log, prior._replace(log_rate=log_rate + log_missed - shrink)
 
 
 def log_total(series: Series) -> Array:
-    """The log of the sum over all n, in units of the first weight. It is differentiable."""
-    return _moments(_log_rate(series), series.concentration, series.seen)[0]
+    """The log of the mean of R(k) / R(0). It is differentiable."""
+    return _moments(series).log_total
 
 
-def is_near_its_limit(series: Series) -> Array:
-    """Whether `log_total` would give up, were the counts a few times as large."""
-    falls = _falls(_log_rate(series), series.concentration, series.seen)
-    return jnp.any(_gives_up(falls, series.least, most_unseen(series.log_ratio.dtype) // 4))
-
-
-def quantile(series: Series, u: Array) -> Array:
-    """The count at which the distribution function passes `u`."""
-    log_rate, (_, a, seen), least = _log_rate(series), series, series.least
-    falls = _falls(log_rate, a, seen)
-    sums = _sums(falls, a, least, jnp.zeros(u.shape, bool))
+def draw(key: Array, series: Series) -> Array:
+    """The count, as a float."""
+    first, second = random.split(key)
+    falls, least, long = _falls(series), series.least, _is_long(series)
+    sums, u = _sums(series, long), random.uniform(first, least.shape)
 
     # From the last term back, a term's share of the sum is the one before it times a ratio.
     def step(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         k, share, tail = carry
-        going = (tail < 1 - u) & (k > 0)
+        going = (tail < u) & (k > 0)
         share = jnp.where(going, share * falls(least + k - 1), 0)
         return k - going, share, jnp.where(going, tail + share, jnp.inf)
 
-    first = sums.k, 1 / sums.total, 1 / sums.total
-    return least + _repeat(step, first, lambda _, carry: jnp.any(carry[2] < 1 - u))[0]
+    start = sums.k, 1 / sums.total, 1 / sums.total
+    near = _repeat(step, start, lambda _, carry: jnp.any(carry[2] < u))[0]
+    return least + _where(long, partial(count_integrals.draw, second, series), near)
 
 
-def _log_rate(series: Series) -> Array:
-    """The log of r. It is minus infinity where the first or second weight is zero."""
-    n, a = series.least, series.concentration
-    thinning = sum(jnp.log((n + 1 - y) / (n + 1)) for y in series.seen)
-    prior = jnp.log(n + 1) - (0 if a is None else jnp.log(n + a))
-    return jnp.where(jnp.isfinite(series.log_ratio), series.log_ratio + thinning + prior, -jnp.inf)
-
-
-def _falls(log_rate: Array, a: Array | None, seen: Sequence[Array]) -> Callable[[Array], Array]:
+def _falls(series: Series) -> Callable[[Array], Array]:
     """The function w(n) / w(n + 1)."""
-    root = jnp.exp(-log_rate / len(seen))  # Shared among the factors, so that none underflows.
+    _, a, seen = series
+    root = jnp.exp(-series.log_ratio / len(seen))  # Shared among the factors, so none underflows.
 
     def at(n: Array) -> Array:
         unit = root / (n + 1)
@@ -108,8 +99,18 @@ def _falls(log_rate: Array, a: Array | None, seen: Sequence[Array]) -> Callable[
     return at
 
 
-def _gives_up(falls: Callable[[Array], Array], least: Array, unseen: int) -> Array:
-    return ~(falls(least + unseen) > 1 + 4 / unseen)
+def _is_long(series: Series) -> Array:
+    return ~(_falls(series)(series.least + _MOST_SUMMED) > 1 + 4 / _MOST_SUMMED)
+
+
+def _where(chosen: Array, find: Callable[[Array], T], others: T) -> T:
+    """`find(chosen)` for the chosen elements. Unlike a branch, a loop is skipped under `vmap`."""
+
+    def once(loop: tuple[Array, T]) -> tuple[Array, T]:
+        found = find(chosen & loop[0])
+        return jnp.array(False), jax.tree.map(partial(jnp.where, chosen), found, loop[1])
+
+    return lax.while_loop(lambda loop: loop[0], once, (jnp.any(chosen), others))[1]
 
 
 def _repeat(step: Callable[[Array, T], T], first: T, going: Callable[[Array, T], Array]) -> T:
@@ -122,10 +123,12 @@ def _repeat(step: Callable[[Array, T], T], first: T, going: Callable[[Array, T],
         return count + _UNROLLED, carry
 
     start = jnp.zeros((), jax.tree.leaves(first)[0].dtype), first
-    return lax.while_loop(lambda loop: going(*loop) & (loop[0] < _MOST_TERMS), steps, start)[1]
+    return lax.while_loop(lambda loop: going(*loop), steps, start)[1]
 
 
-def _sums(falls: Callable[[Array], Array], a: Array | None, least: Array, skipped: Array) -> _Sums:
+def _sums(series: Series, skipped: Array) -> _Sums:
+    falls, a, least = _falls(series), series.concentration, series.least
+
     def step(count: Array, old: _Sums) -> _Sums:
         n, k = least + count, count + 1
         fall = falls(n)
@@ -147,80 +150,25 @@ def _sums(falls: Callable[[Array], Array], a: Array | None, least: Array, skippe
     return _repeat(step, first, lambda count, sums: jnp.any(sums.k == count))
 
 
-def _integrals(
-    falls: Callable[[Array], Array],
-    log_weight: Callable[[Array], Array],
-    a: Array | None,
-    least: Array,
-) -> _Sums:
-    """The sums of a long series, in units of its term at a real `k` just past the peak.
-
-    A smooth step at k = 64 shares each term between a plain sum and a trapezoid rule in log k,
-    whose nodes are at most half a standard deviation apart.
-    """
-
-    def decline(t: Array) -> Array:  # of the log weight, by t = log k
-        return jnp.exp(t) * jnp.log(falls(least + jnp.exp(t)))
-
-    def halve(count: Array, t: Array) -> Array:
-        return t + jnp.where(decline(t) < 3, 4, -4) * 0.5**count
-
-    zero = jnp.zeros_like(least)
-    centre = lax.fori_loop(0, 20, halve, zero + 8)
-    width = 0.5 * lax.rsqrt(jnp.maximum(100, 100 * (decline(centre + 0.01) - decline(centre))))
-    unit = log_weight(jnp.exp(centre))
-
-    def add(count: Array, old: _Sums) -> _Sums:
-        is_head = count < _HEAD
-        k = jnp.where(is_head, count, jnp.exp(centre + (count - _HEAD - _BELOW) * width))
-        share = erfc(jnp.where(is_head, 1, -1) * (k - _HEAD / 2) / 9) / 2
-        term = jnp.exp(log_weight(k) - unit) * share * jnp.where(is_head, 1, k * width)
-        slope = 0 if a is None else digamma(least + a + k) - digamma(least + a)
-        return old._replace(
-            total=old.total + term,
-            first=old.first + term * k,
-            second=old.second + term * k**2,
-            harmonic=old.harmonic + term * slope,
-        )
-
-    first = _Sums(jnp.exp(centre), zero, zero, zero, zero, zero)
-    return lax.fori_loop(0, _HEAD + _BELOW + _ABOVE, add, first)
-
-
 @jax.custom_jvp
-def _moments(log_rate: Array, a: Array | None, seen: Sequence[Array]) -> tuple[Array, ...]:
-    """The log total, the mean and variance of the count above the least, and the slope in `a`."""
-    falls, least = _falls(log_rate, a, seen), reduce(jnp.maximum, seen)
-    beyond = _gives_up(falls, least, most_unseen(log_rate.dtype))
-    long = jnp.broadcast_to(_gives_up(falls, least, _MOST_SUMMED), least.shape)
-
-    def log_factorials(n: Array) -> Array:
-        return (len(seen) - 1) * lgamma(n + 1) - sum(lgamma(n + 1 - y) for y in seen)
-
-    def log_weight(k: Array) -> Array:
-        log = k * jnp.where(k > 0, log_rate, 0) + (
-            log_factorials(least + k) - log_factorials(least)
-        )
-        return log + (0 if a is None else log_rising(least + a, k))
-
-    far = long & ~beyond
-    sums = _sums(falls, a, least, long)
-
-    def integrate(loop: tuple[Array, _Sums]) -> tuple[Array, _Sums]:
-        found = _integrals(falls, log_weight, a, least)
-        return jnp.array(False), jax.tree.map(partial(jnp.where, far), found, loop[1])
-
-    # Unlike a branch, a loop is skipped under `vmap` too.
-    sums = lax.while_loop(lambda loop: loop[0], integrate, (jnp.any(far), sums))[1]
-    log = log_weight(jnp.maximum(sums.k, 0)) + jnp.log(sums.total)
-    mean, square, slope = (x / sums.total for x in (sums.first, sums.second, sums.harmonic))
-    return jnp.where(beyond, -jnp.inf, log), mean, square - mean**2, slope
+def _moments(series: Series) -> Moments:
+    long = _is_long(series)
+    sums, mean, share = _sums(series, long), series.mean, series.share
+    first, second, harmonic = (x / sums.total for x in (sums.first, sums.second, sums.harmonic))
+    slope = share * (first - mean)
+    near = Moments(
+        series.log_weight(jnp.maximum(sums.k, 0)) + jnp.log(sums.total),
+        slope,
+        share**2 * (second - first**2) - share * mean - (1 - share) * slope,
+        harmonic if series.concentration is None else harmonic - jax.nn.softplus(series.log_rate),
+    )
+    return _where(long, partial(count_integrals.moments, series), near)
 
 
 @_moments.defjvp
-def _derivatives(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+def _derivatives(primals: tuple[Series], tangents: tuple[Series]) -> tuple[Moments, Moments]:
     """Exact for the log total. Its curvature is right in the rate, and only proposals use that."""
-    found, (by_rate, by_a, _) = _moments(*primals), tangents
-    _, mean, variance, slope = found
-    change = mean * by_rate + (0 if by_a is None else slope * by_a)
-    return found, (change, variance * by_rate, jnp.zeros_like(mean), jnp.zeros_like(mean))
+    found, (by_rate, by_a, _) = _moments(*primals), *tangents
+    change = found.slope * by_rate + (0 if by_a is None else found.by_concentration * by_a)
+    zero = jnp.zeros_like(change)
+    return found, Moments(change, found.curvature * by_rate, zero, zero)

@@ -1,6 +1,7 @@
 """Sums over discrete sites, against NumPyro's density at every value and against quadrature."""
 
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +97,12 @@ def zero_inflated():
     thinned(lambda b: dist.Poisson(w * jnp.exp(b[0] + X[:2, 0])))
 
 
+def geometric_with_observers():
+    b = coefficients()
+    z = sample("z", dist.Geometric(logits=b[0] + 1).expand([2]))
+    sample("y", dist.Binomial(z, jax.nn.sigmoid(b[1] * X[:, :2] + b[2])), obs=jnp.array(Y[:, :2]))
+
+
 CASES = {
     visits: {"z": (2, (3,))},
     ragged_rows_and_a_known_label: {"z": (3, (3,))},
@@ -106,6 +113,7 @@ CASES = {
     species_and_places: {"w": (2, (2,)), "z": (2, (2, 3))},
     thinned: {"z": (70, (2,))},
     overdispersed: {"z": (90, (2,))},
+    geometric_with_observers: {"z": (40, (2,))},
     zero_inflated: {"w": (2, (2,)), "z": (50, (2,))},
 }
 
@@ -170,25 +178,6 @@ def test_a_pick_is_a_gather(kind, step, anywhere):
     np.testing.assert_allclose(found, fold(node, env).ravel()[at], atol=1e-13)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("a", [None, 0.05, 3.0])
-def test_a_series_of_counts_reaches_far_tails(dtype, a):
-    seen, n = np.array([[0, 0, 150, 2], [0, 1, 120, 0], [0, 0, 139, 1]]), np.arange(6000)[:, None]
-    mean, p = np.array([1e-9, 900, 500, 5]), np.array([0.5, 0.002, 0.3, 0.3])
-    prior = stats.poisson(mean) if a is None else stats.nbinom(a, a / (a + mean))
-    logs = prior.logpmf(n) + stats.binom.logpmf(seen[:, None], n, p).sum(axis=0)
-    first, second = (logs[seen.max(axis=0) + k, np.arange(4)] for k in (0, 1))
-    concentration = a and np.full(4, a, dtype)
-    series = counts.Series((second - first).astype(dtype), concentration, list(seen.astype(dtype)))
-    chosen = [np.argmax(special.softmax(logs, 0).cumsum(axis=0) > u, axis=0) for u in (0.1, 0.97)]
-    with jax.enable_x64(dtype == np.float64):
-        total = jax.jit(counts.log_total)(series)
-        found = [jax.jit(counts.quantile)(series, np.full(4, u, dtype)) for u in (0.1, 0.97)]
-    rounding = 3e4 * np.finfo(dtype).eps  # The logs of factorials that cancel are several thousand.
-    np.testing.assert_allclose(total, special.logsumexp(logs, axis=0) - first, atol=rounding)
-    np.testing.assert_allclose(found, chosen, atol=dtype == np.float32)
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::gibbs_jax.ConvergenceWarning")
 def test_repeated_counts_match_quadrature():
@@ -214,29 +203,111 @@ def test_repeated_counts_match_quadrature():
     assert_mean(fit.draws["count"][..., 0] * fit.draws["p"], np.sum(weights * count * p))
 
 
-@pytest.mark.parametrize("a", [None, 0.02, 1.0, 40.0, 3000.0])
-def test_a_long_series_and_its_slopes_are_those_of_every_term(a):
-    seen = np.array([[0.0, 3, 75, 0, 2], [0, 1, 60, 9, 2]])
-    mean, p = np.array([4000, 9000, 15_000, 30_000, 5]), np.array([1e-5, 2e-4, 5e-3, 1e-4, 0.3])
-    mean = mean * (min(a, 1) if a else 9)
-    least = seen.max(axis=0)
-    n = least + np.arange(1_200_000)[:, None]
-    logs = stats.poisson.logpmf(n, mean) if a is None else stats.nbinom.logpmf(n, a, a / (a + mean))
-    for y in seen:
-        logs += special.gammaln(n + 1) - special.gammaln(n + 1 - y) + n * np.log1p(-p)
-    shares = special.softmax(logs, axis=0)
+SEEN = np.array([[0, 0, 0], [1, 0, 0], [3, 1, 2], [0, 9, 4], [75, 60, 66]])
 
-    def total(ratio, a):
-        found = counts.log_total(counts.Series(ratio, a, list(jnp.asarray(seen))))
+
+def by_animals_seen(log_rate, a, log_missed, y):
+    """A finite sum over the number of different animals seen, with the rest in closed form.
+
+    Returns each number's log weight, and the mean and variance of the count given that number.
+    """
+    ways = [1]  # The falling factorials' product, as a sum of such, in whole numbers.
+    for m in itertools.chain(*map(range, y)):
+        ways = [
+            (k - m) * c + b for k, (c, b) in enumerate(zip([*ways, 0], [0, *ways], strict=True))
+        ]
+    k, rate = np.arange(max(y), sum(y) + 1), np.exp(log_rate)
+    logs = np.array([math.log(c) for c in ways[max(y) :]]) + k * log_rate + (k - k[0]) * log_missed
+    logs -= sum(math.log(math.perm(max(y), m)) for m in y)
+    detected, missed = rate * -np.expm1(log_missed), rate * np.exp(log_missed)
+    if a is None:
+        return logs - detected, k + missed, missed + 0 * k
+    logs += special.gammaln(a + k) - special.gammaln(a) - (a + k) * np.log1p(detected)
+    odds = missed / (1 + detected)
+    return logs, k + (a + k) * odds, (a + k) * odds * (1 + odds)
+
+
+def thinnings(a, means):
+    """Each row of `SEEN` under each mean, of which about 5 are seen, or else nearly all."""
+    mean, rows = np.repeat(means, len(SEEN)), np.tile(SEEN, (len(means), 1))
+    return np.log(mean / (a or 1)), -5 / mean, rows
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("a", [None, 0.02, 3.0, 3000.0])
+def test_a_sum_over_counts_and_its_slopes_hold_for_any_mean(dtype, a):
+    huge = float(np.finfo(dtype).max) ** 0.45
+    log_rate, log_missed, rows = thinnings(a, [0.1, 8, 700, 1500, 1e5, 1e9, huge])
+
+    def exact(shift=0.0, stretch=0.0):
+        own = a and a * np.exp(stretch)
+        cases = zip(log_rate + shift, log_missed, rows.tolist(), strict=True)
+        return np.array([special.logsumexp(by_animals_seen(x, own, *r)[0]) for x, *r in cases])
+
+    def ours(log_rate, stretch):
+        prior = counts.Series(log_rate, a and a * jnp.exp(stretch), list(rows.T.astype(dtype)))
+        constant, series = counts.thinned(prior, log_missed.astype(dtype))
+        found = constant + counts.log_total(series)
         return found.sum(), found
 
-    slopes, found = jax.grad(total, (0, 1), has_aux=True)(logs[1] - logs[0], a and np.full(5, a))
-    np.testing.assert_allclose(found, special.logsumexp(logs, axis=0) - logs[0], atol=1e-7)
-    unseen = np.sum(shares * (n - least), axis=0)
-    np.testing.assert_allclose(slopes[0], unseen, rtol=1e-8)
-    if a:  # The first ratio is held, so the rate falls as `a` rises.
-        rising = np.sum(shares * (special.digamma(n + a) - special.digamma(least + a)), axis=0)
-        np.testing.assert_allclose(slopes[1], rising - unseen / (least + a), rtol=1e-8)
+    with jax.enable_x64(dtype == np.float64):
+        at = log_rate.astype(dtype), np.zeros(len(rows), dtype)
+        slopes, found = jax.jit(jax.grad(ours, (0, 1), has_aux=True))(*at)
+    rounding = 2e5 * np.finfo(dtype).eps  # The logs of factorials that cancel reach about that.
+    np.testing.assert_allclose(found, exact(), atol=rounding)
+    steps = [(exact(*step) - exact(*-step)) / 2e-4 for step in 1e-4 * np.eye(2)]
+    np.testing.assert_allclose(slopes, steps, atol=max(rounding, 1e-5))
+
+
+@pytest.mark.parametrize("a", [None, 2.0])
+def test_the_largest_counts_are_summed_as_by_every_term(a):
+    p = np.array([0.9999, 0.99, 0.5])
+    seen, mean = np.round(10**6 - np.outer([0, 0.7, 1.5], np.sqrt(10**6 * (1 - p)))), 10**6 / p
+    n = seen[0] + np.arange(1_100_000)[:, None]
+    prior = stats.poisson(mean) if a is None else stats.nbinom(a, a / (a + mean))
+    logs = sum(special.gammaln(n + 1) - special.gammaln(n + 1 - y) + n * np.log1p(-p) for y in seen)
+    law = counts.Series(np.log(mean / (a or 1)), a and np.full(3, a), list(seen))
+    constant, series = counts.thinned(jax.tree.map(jnp.asarray, law), 3 * np.log1p(-p))
+    exact = special.logsumexp(prior.logpmf(n) + logs - logs[0], axis=0)
+    np.testing.assert_allclose(constant + counts.log_total(series), exact, atol=1e-6)
+
+
+@pytest.mark.parametrize("a", [None, 0.3])
+def test_draws_of_counts_have_their_moments_for_any_mean(a):
+    log_rate, log_missed, rows = thinnings(a, [8, 1500, 1e9])
+    prior = counts.Series(log_rate, a and np.full(len(rows), a), list(rows.T * 1.0))
+    series = counts.thinned(jax.tree.map(jnp.asarray, prior), log_missed)[1]
+    keys = jax.random.split(jax.random.key(0), 4000)
+    draws = np.asarray(jax.jit(jax.vmap(counts.draw, (0, None)))(keys, series))
+    for own, x, *case in zip(draws.T, log_rate, log_missed, rows.tolist(), strict=True):
+        logs, means, variances = by_animals_seen(x, a, *case)
+        mean = special.softmax(logs) @ means
+        sd = np.sqrt(special.softmax(logs) @ (variances + (means - mean) ** 2))
+        assert_moments(own[None], mean, sd)
+
+
+@pytest.mark.slow
+def test_vague_priors_leave_a_ridge_of_huge_populations_its_mass():
+    y = np.random.default_rng(0).poisson(2, (12, 3))
+
+    def model():
+        log_rate, logit = (sample(name, dist.Normal(0, 10)) for name in ("log_rate", "logit"))
+        count = sample("count", dist.Poisson(jnp.exp(log_rate)).expand([12, 1]))
+        sample("y", dist.Binomial(count, logits=logit), obs=y)
+
+    with pytest.warns(gj.ConvergenceWarning, match="'count'"):  # Some exceed 32 bits.
+        fit = gj.sample(0, model, num_samples=2000, dtype=np.float32, progress=False)
+    assert fit.stats["count: near the sum's limit"].any()
+    log_rate, product = np.meshgrid(np.linspace(0, 45, 91), np.linspace(0, 1.8, 19))
+    logit = product - log_rate
+    log_missed, log = special.log_expit(-logit), -(log_rate**2 + logit**2) / 200
+    for at, row in itertools.product(np.ndindex(log.shape), y.tolist()):
+        logs = by_animals_seen(log_rate[at], None, 3 * log_missed[at], row)[0]
+        seen = sum(row) * logit[at] + 3 * max(row) * log_missed[at]
+        log[at] += np.logaddexp.reduce(logs) + seen
+    weights = special.softmax(log)
+    mean = np.sum(weights * log_rate)
+    assert_moments(fit.draws["log_rate"], mean, np.sqrt(np.sum(weights * log_rate**2) - mean**2))
 
 
 @pytest.mark.slow
@@ -250,17 +321,6 @@ def test_a_population_that_is_seldom_seen_has_its_conjugate_posterior():
     assert_moments(fit.draws["rate"], exact.mean(), exact.std())
     unseen = fit.draws["count"] - 75 - 0.995 * fit.draws["rate"]
     assert_moments(unseen, 0, np.sqrt(0.995 * exact.mean()))
-
-
-@pytest.mark.slow
-def test_counts_near_the_limit_of_their_sum_are_reported():
-    def model():
-        rate = sample("rate", dist.LogNormal(np.log(600_000), 0.1))
-        sample("y", dist.Binomial(sample("count", dist.Poisson(rate)), 1e-5), obs=6)
-
-    with pytest.warns(gj.ConvergenceWarning, match="'count'"):
-        fit = gj.sample(0, model, num_samples=200, num_warmup=50, keep="rate", progress=False)
-    assert fit.stats["count: near the sum's limit"].all()
 
 
 def test_a_count_that_is_cast_to_a_flag_is_no_number_of_trials():
