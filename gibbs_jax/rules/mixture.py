@@ -7,7 +7,7 @@ integrated out, while their concentration moves, labels are swapped, and cluster
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,10 +18,12 @@ from jax import Array
 from numpyro import sample
 
 from gibbs_jax import random
+from gibbs_jax.analysis.vectorising import grouped
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.graph import evaluate
+from gibbs_jax.problem.labelling import Labelled, labelled
 from gibbs_jax.problem.mixture import Mixture
-from gibbs_jax.problem.model import Env, Site, conditioned, log_density, touching
+from gibbs_jax.problem.model import Env, Role, Site, conditioned, log_density, touching
 from gibbs_jax.problem.plan import Block
 from gibbs_jax.problem.problem import Problem, connected, names
 from gibbs_jax.problem.quadratic import Quadratic
@@ -56,6 +58,17 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
             yield Declined([site], mixture)
         else:
             yield _offer(mixture, problem, planner)
+    is_forced, generic = (
+        planner.forces(RULE, *problem.open),
+        [t for t in problem.terms if t.role == Role.GENERIC],
+    )
+    for terms in grouped(generic, lambda term: term.place):
+        if found := labelled(problem, terms, 2 if is_forced else costs.FEW_VALUES + 1):
+            mixture = Mixture.find(found.labels, found.table.shape[1], found.problem)
+            if not isinstance(mixture, str):
+                inner = _offer(mixture, found.problem, planner)
+                if sites := [site for site in inner.sites if site is not found.labels]:
+                    yield Offer(sites, partial(Relabelled, found, inner.build))
 
 
 def _offer(mixture: Mixture, problem: Problem, planner: Planner) -> Offer:
@@ -209,6 +222,33 @@ class Rounds(Series):
         env.update({n: jnp.where(accepted, x, env[n]) for n, x in new.items() if x is not env[n]})
 
 
+class Relabelled(Series):
+    """Draws labels for a mixture that has none before its rounds, and forgets them afterwards."""
+
+    def __init__(self, found: Labelled, rounds: Callable[[], Any]) -> None:
+        super().__init__([rounds()])
+        self.labels, self.table = found.labels.variable, found.table
+
+    def start(self, key: Array, env: Env, starts: Env) -> Memory:
+        return super().start(self._label(key, env), env, starts)
+
+    def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
+        return super().__call__(self._label(key, env), env, memory, tune)
+
+    def _label(self, key: Array, env: Env) -> Array:
+        first, second = random.split(key)
+        chosen = random.categorical(first, evaluate(self.table, env))
+        env[self.labels] = jnp.maximum(chosen, 0).astype(self.labels.dtype)
+        return second
+
+
+def _summed_sticks(y: Any) -> None:
+    sticks = sample("sticks", dist.Beta(1, 2).expand([2]))
+    weights = dist.Categorical(jnp.append(sticks, 1) * jnp.append(1, jnp.cumprod(1 - sticks)))
+    components = dist.Normal(normal("mean", 3, 2), sample("precision", dist.Gamma(3, 2)) ** -0.5)
+    sample("y", dist.MixtureSameFamily(weights, components).expand([5]), obs=y)
+
+
 def _sticks(y: Any) -> None:
     sticks = sample("sticks", dist.Beta(1, sample("alpha", dist.Gamma(4, 3))).expand([3]))
     weights = jnp.append(sticks, 1) * jnp.append(1, jnp.cumprod(1 - sticks))
@@ -217,5 +257,5 @@ def _sticks(y: Any) -> None:
     sample("y", dist.Normal(mean[z], sd[z]), obs=y)
 
 
-EXAMPLES = [Example(_sticks, zeros(6), "z")]
+EXAMPLES = [Example(_sticks, zeros(6), "z"), Example(_summed_sticks, zeros(5), "mean")]
 RULE = Rule("collapsed-mixture", _offers, EXAMPLES, textbook=False)

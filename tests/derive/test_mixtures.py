@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from jax.scipy.special import logsumexp
 from monte_carlo import assert_mean
 from numpyro import factor, handlers, sample
 from numpyro.infer.util import log_density as numpyro_log_density
@@ -152,6 +153,51 @@ def draws_of(monkeypatch, rounds, dtype=np.float64):
 def test_a_dirichlet_process_matches_enumeration(monkeypatch, rounds, dtype):
     """Without rounds, only splits and merges change the clusters."""
     assert_exact(draws_of(monkeypatch, rounds, dtype))
+
+
+SUMMED = {
+    "probs": lambda v, law: dist.MixtureSameFamily(dist.Categorical(by_products(v)), law),
+    "logits": lambda v, law: dist.MixtureSameFamily(dist.Categorical(logits=by_logs(v)), law),
+    "by hand": lambda v, law: logsumexp(law.log_prob(Y[:, None]) + by_logs(v), 1).sum(),
+    "weighted": lambda v, law: 2 * logsumexp(law.log_prob(Y[:, None]) + by_logs(v), 1),
+    "not normalised": lambda v, law: logsumexp(law.log_prob(Y[:, None]) + 2 * by_logs(v), 1),
+    "across rows": lambda v, law: logsumexp(law.log_prob(Y[:, None]) + by_logs(v), 0),
+}
+
+
+def summed_process(spelling, count):
+    def model():
+        sticks = sample(
+            "sticks", dist.Beta(1, sample("alpha", dist.Gamma(2, 2))).expand([count - 1])
+        )
+        sd = jnp.sqrt(sample("variance", dist.InverseGamma(3, 1).expand([count])))
+        found = SUMMED[spelling](sticks, dist.Normal(sample("mean", dist.Normal(0, 3 * sd)), sd))
+        sample("y", found, obs=Y) if isinstance(found, dist.Distribution) else factor("y", found)
+
+    return model
+
+
+@pytest.mark.parametrize("spelling", SUMMED)
+def test_a_mixture_that_is_summed_over_gets_labels(spelling):
+    rules = [rule for rule in gj.rules.DEFAULT if rule.id != "mode-jumps"]
+    plan = gj.derive(summed_process(spelling, 12), rules=rules).plan
+    found = [plan.rules(site)[-1] for site in ("sticks", "variance", "mean")]
+    is_conjugate = found == ["conjugate-beta", "conjugate-gamma", "gaussian"]
+    assert is_conjugate == (spelling in ("probs", "logits", "by hand"))
+    assert is_conjugate == ("collapsed-mixture" in plan.rules("mean"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::gibbs_jax.ConvergenceWarning")
+def test_a_process_without_labels_matches_enumeration(monkeypatch):
+    monkeypatch.setattr(mixture, "STAGES", 1)  # More rounds would hide wrong labels.
+    monkeypatch.setattr(mixture, "ROUNDS", 1)
+    sampler = gj.derive(summed_process("probs", COUNT), force={"mean": "collapsed-mixture"})
+    draws = dict(gj.sample(0, sampler, num_samples=20_000, num_chains=1, progress=False).draws)
+    mean, sd = draws["mean"][..., None, :], np.sqrt(draws["variance"])[..., None, :]
+    logs = stats.norm.logpdf(Y[:, None], mean, sd) + jax.vmap(by_logs)(draws["sticks"][0])[:, None]
+    z = np.argmax(logs + np.random.default_rng(0).gumbel(size=logs.shape), -1)
+    assert_exact(draws | {"z": np.asarray(z)})
 
 
 FAULTS = {
