@@ -279,10 +279,9 @@ COMPARISONS = {
         sizes=(100,),
     ),
     "neighbour": Comparison(
-        "HAMILTONIAN_DIMENSIONS",
+        "NEIGHBOUR",
         neighbour,
         without("integrate-out", "fitted-proposal", "whitening"),
-        (48, 128),
     ),
     "adapted": Comparison("ADAPTED_DIMENSIONS", counted_walks, sizes=(4, 8)),
     "seen": Comparison(

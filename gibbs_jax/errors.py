@@ -46,6 +46,10 @@ class DensityError(ModelError):
     fit: object = None
 
 
+class InterruptionWarning(UserWarning):
+    """A run was stopped, and returns what it had."""
+
+
 class ModelWarning(UserWarning):
     """The model is sampled as NumPyro reads it, which is seldom what its author means."""
 

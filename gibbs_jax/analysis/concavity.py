@@ -21,11 +21,11 @@ def are_concave(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
     order = ancestors(outputs, is_leaf=lambda node: node.variables.isdisjoint(variables))
     bends: dict[Node, Bends] = {}
     for node, degree in zip(order, degrees(order, variables), strict=True):
-        bends[node] = frozenset() if degree.order <= 1 else _rule(node, bends)
+        bends[node] = frozenset() if degree.order <= 1 else _rule(node, bends, variables)
     return all(bends[node] <= DOWN for node in outputs)
 
 
-def _rule(node: Node, bends: dict[Node, Bends]) -> Bends:
+def _rule(node: Node, bends: dict[Node, Bends], variables: Collection[Node]) -> Bends:
     op, inputs = node.op, [bends[source] for source in node.inputs]
     op = "square" if op == "integer_pow" and node.params["y"] == 2 else op
     if op in _OF_AFFINE and not inputs[0]:
@@ -36,7 +36,7 @@ def _rule(node: Node, bends: dict[Node, Bends]) -> Bends:
         return frozenset().union(*inputs[:-1], _flipped(inputs[-1]))
     if op == "mul":
         for own, weight in zip(inputs, node.inputs[::-1], strict=True):
-            if not weight.variables and nonnegative(weight):
+            if weight.variables.isdisjoint(variables) and nonnegative(weight):
                 return own
             if weight.known and (fold(weight) <= 0).all():
                 return _flipped(own)

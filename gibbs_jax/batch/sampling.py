@@ -33,7 +33,7 @@ from gibbs_jax.driver.verdict import Judge, warn
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Key, Step
 from gibbs_jax.engine.tracing import check_counts, check_length, checked_key
-from gibbs_jax.errors import ModelError, PrecisionError
+from gibbs_jax.errors import InterruptionWarning, ModelError, PrecisionError
 from gibbs_jax.host import available_cores
 from gibbs_jax.labels import labels_of, usual_sites
 from gibbs_jax.partials import bound_arguments, describe
@@ -215,7 +215,8 @@ def _check_float32(number: int, sampler: DerivedSampler, num_warmup: int) -> Non
 
 def _warn_about(batch: Batch, doubts: list[str]) -> None:
     if batch.interrupted:
-        warnings.warn(f"Interrupted: returning the first {len(batch):,} members.", stacklevel=3)
+        message = f"Interrupted: returning the first {len(batch):,} members."
+        warnings.warn(message, InterruptionWarning, stacklevel=3)
     problems = {
         "found no start or turned NaN; run one through gj.sample to see why": batch.failed,
         "have not mixed, or had divergences or other doubts; raise num_warmup and num_samples, "

@@ -26,7 +26,7 @@ from gibbs_jax.driver.programs import precision
 from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.step import Step
 from gibbs_jax.engine.tracing import check_counts
-from gibbs_jax.errors import ConvergenceWarning
+from gibbs_jax.errors import ConvergenceWarning, InterruptionWarning
 from gibbs_jax.labels import labels_of
 from gibbs_jax.predictive.variates import generator
 
@@ -210,7 +210,7 @@ def _sample(key: jax.Array, **options: Any) -> Batch:
     with warnings.catch_warnings():
         # One replicate has too few draws to be judged alone; they are judged together.
         warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.filterwarnings("ignore", "Interrupted")
+        warnings.simplefilter("ignore", InterruptionWarning)
         # The replicates were all drawn from one prior, so they must all be fitted with it.
         batch = sample_batch(key, draws=True, fixed_priors=True, **options)
     if batch.interrupted:

@@ -29,7 +29,7 @@ from gibbs_jax.engine import Sampler
 from gibbs_jax.engine.state import nbytes
 from gibbs_jax.engine.step import counts
 from gibbs_jax.engine.tracing import Chain, check_counts, check_length
-from gibbs_jax.errors import DensityError, Message, MismatchError
+from gibbs_jax.errors import DensityError, InterruptionWarning, Message, MismatchError
 from gibbs_jax.host import available_memory, finishing, held_interrupt
 from gibbs_jax.storage.atomic import PathLike
 from gibbs_jax.storage.record import AnyRecord, Fingerprint, Record, Retuning, Seconds
@@ -158,7 +158,7 @@ def advance(
 def warn_about(fit: Record, problems: list[Problem], stacklevel: int) -> None:
     if fit.interrupted:
         message = f"Interrupted: returning the first {fit.num_samples:,} draws of each chain."
-        warnings.warn(message, stacklevel=stacklevel + 1)
+        warnings.warn(message, InterruptionWarning, stacklevel + 1)
     warn(problems, stacklevel + 1)
 
 

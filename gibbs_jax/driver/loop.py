@@ -22,6 +22,7 @@ from gibbs_jax.random import fold_in
 
 _SMALL_RECORD = 8192  # bytes
 _MAX_ROWS = 2**18
+_DESIGNS = 4
 _ONE_KERNEL_BYTES = 2**16  # A larger sweep spends its time inside its kernels, not between them.
 
 
@@ -112,7 +113,9 @@ class Loop:
 
     def __init__(self, step: Code, keep: Code | None, thins: bool, layout: Layout) -> None:
         self.layout, self._thins = layout, thins
-        self.stages = Stages(step, layout.block_bytes, layout.max_block)
+        # A block reads a large design once for all its sweeps, which is worth memory like its own.
+        room = _DESIGNS * max(map(nbytes, step.parameters), default=0) // layout.per_device
+        self.stages = Stages(step, layout.block_bytes, layout.max_block, room)
         self.recording = Recording(keep, self.stages.moves, layout.block_bytes) if keep else None
         row_bytes = nbytes(self.recording.arrays) if self.recording else 0
         self.rows = power_of_two(layout.buffer_bytes // max(row_bytes, 1), 1, _MAX_ROWS)

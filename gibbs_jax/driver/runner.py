@@ -14,12 +14,14 @@ from gibbs_jax.driver.compiler import CompiledChain, Pool, compile_chain
 from gibbs_jax.driver.phase import Group, PhaseRun, Sink
 from gibbs_jax.driver.processes import SharedDraws, Team, check_same, check_same_data, in_step
 from gibbs_jax.engine.devices import checked_devices, default_devices
+from gibbs_jax.engine.staging import MIN_BLOCK
 from gibbs_jax.engine.state import with_keys, without_keys
 from gibbs_jax.engine.tracing import Chain, Phase
 from gibbs_jax.host import available_cores
 
 # A round is long enough to hide its overhead, and short enough for a progress bar and Ctrl-C.
 _ROUND_SECONDS, _SECONDS_PER_GROUP = 0.25, 0.008
+_SECONDS_PER_BYTE = 1e-8  # Each call pages its block's memory in afresh, in a tenth of this.
 
 
 class Position(NamedTuple):
@@ -149,10 +151,13 @@ class Runner:
                 entered = [new._replace(state=old.state) for new, old in pairs]
             self.position, self._entered = Position(origin, entered), phase
             self._is_prepared = False
-        target = _ROUND_SECONDS + _SECONDS_PER_GROUP * len(groups) / self.workers
+        seconds = _SECONDS_PER_GROUP + _SECONDS_PER_BYTE * run.loop.stages.block_bytes
+        target = _ROUND_SECONDS + seconds * len(groups) / self.workers
         end, block = origin + sweeps, run.loop.stages.block
         while (low := self.position.iteration) < end:
-            length = min(self.pace, shared.max_rows * run.thinning) if shared else self.pace
+            # The least block may be most of the work, which a shorter round would not save.
+            length = max(self.pace, block if block == MIN_BLOCK else 1)
+            length = min(length, shared.max_rows * run.thinning) if shared else length
             # A block of noise that is cut by the end of a round must be made twice.
             high = min(low + length - ((low + length) % block if length >= block else 0), end)
             high = self._agreed_end(high)

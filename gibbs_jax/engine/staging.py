@@ -42,10 +42,13 @@ class Stages:
 
     State entries that the step returns unchanged, such as frozen tuning, count as data.
     `budget` is the number of bytes that a block of noise may fill; with 0, noise stays in the loop.
+    The least block may overflow it, up to `room` bytes if that is more than usual.
     """
 
-    def __init__(self, code: Code, budget: int = 0, max_block: int = MAX_BLOCK) -> None:
-        self.code = code
+    def __init__(
+        self, code: Code, budget: int = 0, max_block: int = MAX_BLOCK, room: int = 0
+    ) -> None:
+        self.code, self._room = code, max(room, budget * _MAX_OVERFLOW)
         self._key, self._state = code.inputs[0], jax.tree.leaves(code.inputs[1])
         updated = jax.tree.leaves(code.outputs)
         self.moves = [new is not old for old, new in zip(self._state, updated, strict=True)]
@@ -56,6 +59,7 @@ class Stages:
         pinned = {*moving, *code.effects, *(n for n in self._order if graph.contains(n, CALLBACKS))}
         self._noise, block = self._cut_noise(pinned, budget) if budget else ([], 1)
         self.block = min(block, max_block)
+        self.block_bytes = self.block * working_bytes(self._ahead(self._noise))
         if not self._noise:
             self._assign_levels(pinned | {self._key})
         fixed = graph.frontier(self._roots, self._is_invariant)
@@ -118,11 +122,11 @@ class Stages:
         while True:
             self._assign_levels(pinned)
             noise = graph.frontier(self._roots, is_stored)
-            ahead = [n for n in graph.ancestors(noise) if self._level[n] == Level.NOISE]
+            ahead = self._ahead(noise)
             in_loop = set(graph.ancestors(self._roots, stop=set(noise))) - set(noise)
             # What the loop must compute anyway is not computed ahead as well.
             twice = {n for n in ahead if n in in_loop and n.op not in _CHEAP}
-            huge = {n for n in ahead if working_bytes([n]) * MIN_BLOCK > budget * _MAX_OVERFLOW}
+            huge = {n for n in ahead if working_bytes([n]) * MIN_BLOCK > self._room}
             if not twice | huge:
                 break
             pinned |= twice | huge
@@ -130,6 +134,9 @@ class Stages:
             return [], 1
         per_sweep = nbytes(noise) + working_bytes(ahead)
         return noise, power_of_two(budget // max(per_sweep, 1), MIN_BLOCK, MAX_BLOCK)
+
+    def _ahead(self, noise: list[Node]) -> list[Node]:
+        return [node for node in graph.ancestors(noise) if self._level[node] == Level.NOISE]
 
     def _is_invariant(self, node: Node) -> bool:
         """Whether a node is data-only work that is cheaper to store than to redo."""

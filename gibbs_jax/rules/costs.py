@@ -11,35 +11,32 @@ LABELS_PER_DIMENSION = 18  # [labels] Below, the summed-out posterior is far fro
 SLICED_ELEMENTS = 16  # [sliced] Above, independent elements are sliced, not moved jointly.
 INTERWOVEN_PARENT = 64  # [parent] Elements of a parent, each of which takes a pass over the data.
 INTERWOVEN_EFFECTS = 32  # [effects] More non-normal effects inform their scale well by themselves.
+NEIGHBOUR = 256  # [neighbour] Elements that join a Hamiltonian step, whatever that moves.
+ELLIPTICAL_DIMENSIONS = 16  # [elliptical] Its slices cost about this many plain ones.
+DENSE_GAUSSIAN = 1500  # [dense, colours] Elements of a precision that is factorised densely.
+SPARSE_AS_DENSE = 200  # [process] Elements that are whitened, or regressed on, by a dense matrix.
+CLUSTER = 16  # [cluster] Gaussian elements that are joined in larger groups slow their scales.
+CHAIN = 4  # [chain] The same, for groups that are paths or trees.
+SATURATED = 2.5  # [saturated] Squares for each Gaussian element. With fewer, scales mix slowly.
 
 # Between the layouts of one rule.
 SMALL_SITE = 16  # [small] A Gaussian site up to this size joins the dense border.
+BORDER = 64  # [border] Elements of a Gaussian block's dense border.
 CELLS_PER_ROW = 12  # [table] Cells for each one filled, up to which a cross-table is dense.
-FEW_VALUES = 8  # [values] Up to here each value of a label gets code of its own.
-
-# Unmeasured.
-HAMILTONIAN_DIMENSIONS = 64  # Of a neighbour that joins a Hamiltonian step, whatever that moves.
-ADAPTED_DIMENSIONS = 8  # Of a proposal that is learnt in warm-up.
-ELLIPTICAL_DIMENSIONS = 16  # Without a gradient, elliptical slices cost about this many plain ones.
-CARRIED = (
-    60_000  # Rows times searched elements. Above, effects are carried only if modes are likely.
-)
-DENSE_GAUSSIAN = 1500  # Elements of a dense precision that is factorised in each sweep.
-BORDER = 64  # Elements of a Gaussian block's dense border.
-FILL = 20  # Steps of a sparse factorisation, over its size to the power 1.5.
-CROSSED_FILL = 4  # The same over its entries, where factors could be drawn in turn.
-SPARSE_AS_DENSE = 200  # [colours] Above, an irregular sparse precision is drawn by colours.
+FILL = 20  # [fill] Steps of a sparse factorisation, over its size to the power 1.5.
+CROSSED_FILL = 4  # [crossed] The same over its entries, where factors could be drawn in turn.
+ADAPTED_DIMENSIONS = 8  # [adapted] Of a proposal that is learnt in warm-up.
 ROWS_PER_PASS = 30  # [passes] A collapsed regression's order, for each pass over its local scales.
-CLUSTER = 16  # Gaussian elements that are joined in larger groups slow the mixing of their scales.
-CHAIN = 4  # The same, for groups that are paths or trees.
-SATURATED = 2.5  # Squares for each Gaussian element. With fewer, two scales trade off slowly.
-FEW_STATES = 5  # Up to here each pair of a chain's states gets code of its own.
-JOINT_STATES = 4096  # Joint values of tied elements that are enumerated even if exchanges would do.
+FEW_VALUES = 8  # [values] Up to here each value of a label gets code of its own.
+FEW_STATES = 5  # [states] Up to here each pair of a chain's states gets code of its own.
+JOINT_STATES = 4096  # [joint] Values of tied elements that are enumerated, if exchanges would do.
 
-# Limits on compile time and memory.
+# Limits on time, memory and range.
+CARRIED = 60_000  # Rows times searched elements. Above, effects are carried if modes are likely.
+DIFFERENCED = 64  # Elements whose gradient is taken by differences, at two passes for each.
 PARENTS = 256  # Elements that move with whitened latents, for a factorisation every few.
 LOOP = 10  # Statements from one line, from which they are rolled up into one.
-UNSEEN_PER_SEEN = 40  # The room that a series must have, above the largest count that is seen.
+UNSEEN_PER_SEEN = 40  # [seen] The room that a series must have, above the largest count seen.
 THINNINGS = 40  # Binomial children of one count, each of which gets code of its own.
 LINKS = 300  # Steps times pairs of states, up to which each link of a chain gets its own code.
 PICKED = 10_000  # Elements of a term for each label, whose places are all listed while planning.

@@ -74,7 +74,7 @@ def _offers(kernel: type[Hamiltonian], problem: Problem, planner: Planner) -> Of
     for group in connected([s for s in problem.sites if s in own or s in joined], problem.terms):
         terms = touching(problem.terms, *group)
         reason, logs = obstacle(group, terms), [term.log for term in terms]
-        few = dimension(group) <= costs.HAMILTONIAN_DIMENSIONS  # Differences take passes for each.
+        few = dimension(group) <= costs.DIFFERENCED
         served = [site for site in group if site in own]
         if reason and not (few and is_differentiable(logs, {s.variable for s in group}, True)):
             yield Declined(served, reason)
@@ -93,7 +93,7 @@ def _neighbours(sites: Sequence[Site], problem: Problem, planner: Planner) -> li
         return []
     # Effects whose scale may vanish are restated, and their data keep a scale from infinity.
     scales = {x for site in filter(has_frame, sites) for x in site.parameters["scale"].variables}
-    most, rough = max(costs.HAMILTONIAN_DIMENSIONS, 2 * dimension(sites)), rough_sites(problem)
+    most, rough = max(costs.NEIGHBOUR, 2 * dimension(sites)), rough_sites(problem)
 
     def suits(site: Site) -> bool:
         terms = touching(problem.terms, site)

@@ -66,14 +66,26 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
     yield Offer(problem.open, lambda: jumps)
 
 
-def _has_bent_likelihood(problem: Problem, planner: Planner, effects: Sequence[Site]) -> bool:
-    """Whether some site has no closed form, and children that may not be log-concave in it."""
+def _with_bent_likelihood(
+    problem: Problem, planner: Planner, effects: Sequence[Site]
+) -> list[Site]:
+    """The sites that have no closed form, and children that may not be log-concave in them."""
     hard = set(fitted_rule.without_closed_form(problem, planner)).difference(effects)
     children = [t for t in problem.terms if all(t.place != effect.place for effect in effects)]
-    return not all(
-        _are_concave_on_some_scale([t.log for t in touching(children, s) if t.place != s.place], s)
-        for s in hard
-    )
+    logs = {s: [t.log for t in touching(children, s) if t.place != s.place] for s in hard}
+    return [site for site, own in logs.items() if not _are_concave_on_some_scale(own, site)]
+
+
+def _disperses(site: Site, problem: Problem) -> bool:
+    """Whether a scalar is its children's dispersion, which seldom adds a mode."""
+    spread = {
+        factor.place
+        for factor in problem.factors
+        for name, node in factor.parameters.items()
+        if name in ("concentration", "scale") and node.variables == {site.variable}
+    }
+    children = {term.place for term in touching(problem.terms, site)} - {site.place}
+    return site.size == 1 and children <= spread
 
 
 def _are_concave_on_some_scale(logs: list[Node], site: Site) -> bool:
@@ -137,11 +149,15 @@ def _reduced(
     work = graph.ancestors([t.log for t in problem.terms], is_leaf=lambda x: not x.variables)
     if any(multiplies(node, effects, effects) for node in work):
         return "effects multiply each other, so they cannot be carried along"
-    likely = _has_bent_likelihood(problem, planner, effects)
+    bent = _with_bent_likelihood(problem, planner, effects)
     largest = max(node.size for node in work if not isinstance(node.aval, tuple))
-    if effects and largest * dimension(sites) > costs.CARRIED and not likely:
+    if (
+        effects
+        and largest * dimension(sites) > costs.CARRIED
+        and all(_disperses(site, problem) for site in bent)
+    ):
         return f"a search that carries {effects[0].name} along would take as long as the run"
-    return easier, chosen, effects, likely
+    return easier, chosen, effects, bool(bent)
 
 
 def _is_many(site: Site) -> bool:

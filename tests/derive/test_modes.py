@@ -246,3 +246,18 @@ def test_many_rows_are_searched_only_if_the_slopes_may_have_several_modes(monkey
     monkeypatch.setattr(jumps.Jumps, "_search", lambda self: searches.append(self))
     assert gj.derive(model).plan
     assert bool(searches) == (spelling == "square")
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_dispersion_alone_does_not_call_for_a_dear_search(power, monkeypatch):
+    def model():
+        effects = sample("a", dist.Normal(0, sample("s", dist.HalfNormal())).expand([40]))
+        mean = jnp.exp(sample("mu", dist.Normal()) ** power + effects)
+        law = dist.NegativeBinomial2(mean, sample("k", dist.Gamma(2, 1)))
+        sample("y", law, obs=np.arange(120).reshape(3, 40) % 7)
+
+    searches = []
+    monkeypatch.setattr(costs, "CARRIED", 0)
+    monkeypatch.setattr(jumps.Jumps, "_search", lambda self: searches.append(self))
+    assert gj.derive(model).plan
+    assert bool(searches) == (power == 2)
