@@ -186,17 +186,6 @@ def bordered(width: int) -> Job:
     return model, {}, ["b", "s"]
 
 
-def counts(seen: int) -> Job:
-    rng = np.random.default_rng(0)
-    y = rng.binomial(rng.poisson(1.6 * seen, (50, 1)), 0.5, (50, 4))
-
-    def model() -> None:
-        total = sample("total", dist.Poisson(seen * sample("rate", dist.Gamma(2, 1))).expand([50]))
-        sample("y", dist.Binomial(total[:, None], sample("p", dist.Beta(2, 2))), obs=y)
-
-    return model, {}, ["rate", "p"]
-
-
 def uneven_noise(size: int) -> Job:
     X = (noise(2 * size, size) + noise(2 * size, 40) @ noise(40, size)) / size**0.5
 
@@ -284,9 +273,6 @@ COMPARISONS = {
         without("integrate-out", "fitted-proposal", "whitening"),
     ),
     "adapted": Comparison("ADAPTED_DIMENSIONS", counted_walks, sizes=(4, 8)),
-    "seen": Comparison(
-        "UNSEEN_PER_SEEN", counts, ({}, {"force": {"total": "discrete-slice"}}), (400, 10_000)
-    ),
     "elliptical": Comparison(
         "ELLIPTICAL_DIMENSIONS", smooth, forcing("coordinate-slice", "elliptical-slice")
     ),

@@ -36,7 +36,6 @@ CARRIED = 60_000  # Rows times searched elements. Above, effects are carried if 
 DIFFERENCED = 64  # Elements whose gradient is taken by differences, at two passes for each.
 PARENTS = 256  # Elements that move with whitened latents, for a factorisation every few.
 LOOP = 10  # Statements from one line, from which they are rolled up into one.
-UNSEEN_PER_SEEN = 40  # [seen] The room that a series must have, above the largest count seen.
 THINNINGS = 40  # Binomial children of one count, each of which gets code of its own.
 LINKS = 300  # Steps times pairs of states, up to which each link of a chain gets its own code.
 PICKED = 10_000  # Elements of a term for each label, whose places are all listed while planning.
