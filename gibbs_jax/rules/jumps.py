@@ -8,7 +8,7 @@ density with that map's Jacobian, so a poor approximation costs only acceptance.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from numpyro import sample
 from gibbs_jax import random
 from gibbs_jax.analysis.concavity import are_concave
 from gibbs_jax.analysis.degree import degrees
+from gibbs_jax.analysis.operations import moved
 from gibbs_jax.analysis.reach import is_elementwise
 from gibbs_jax.engine import graph
 from gibbs_jax.engine.folding import fold
@@ -48,6 +49,9 @@ from gibbs_jax.steps.modes import TOLERATED_SHARE, Search
 from gibbs_jax.steps.proposal import components
 
 NEWTON_STEPS = 5
+_FACTORS = frozenset(
+    ["variable", "convert_element_type", "div", "exp", "integer_pow", "mul", "pow", "rsqrt", "sqrt"]
+)
 
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
@@ -71,19 +75,27 @@ def _with_bent_likelihood(
 ) -> list[Site]:
     """The sites that have no closed form, and children that may not be log-concave in them."""
     hard = set(fitted_rule.without_closed_form(problem, planner)).difference(effects)
-    children = [t for t in problem.terms if all(t.place != effect.place for effect in effects)]
-    logs = {s: [t.log for t in touching(children, s) if t.place != s.place] for s in hard}
-    return [site for site, own in logs.items() if not _are_concave_on_some_scale(own, site)]
+
+    def children(site: Site) -> list[Node]:
+        """Effects that it only scales are left out: their centred density says little."""
+        own = {site.place, *(x.place for x in effects if _spreads(site, x.parameters))}
+        return [term.log for term in touching(problem.terms, site) if term.place not in own]
+
+    return [site for site in hard if not _are_concave_on_some_scale(children(site), site)]
+
+
+def _spreads(site: Site, law: Mapping[str, Node]) -> bool:
+    """Whether a site is a factor of a law's scale or concentration, and not of its location."""
+    reading = {name: node for name, node in law.items() if site.variable in node.variables}
+    spreads = [reading[name] for name in ("concentration", "scale") if name in reading]
+    steps = graph.ancestors(spreads, is_leaf=lambda node: site.variable not in node.variables)
+    is_plain = all(x.op in _FACTORS or moved(x) for x in steps if site.variable in x.variables)
+    return bool(spreads) and is_plain and "loc" not in reading
 
 
 def _disperses(site: Site, problem: Problem) -> bool:
     """Whether a scalar is its children's dispersion, which seldom adds a mode."""
-    spread = {
-        factor.place
-        for factor in problem.factors
-        for name, node in factor.parameters.items()
-        if name in ("concentration", "scale") and node.variables == {site.variable}
-    }
+    spread = {factor.place for factor in problem.factors if _spreads(site, factor.parameters)}
     children = {term.place for term in touching(problem.terms, site)} - {site.place}
     return site.size == 1 and children <= spread
 
@@ -282,16 +294,16 @@ class Jumps(Update):
             x = mode.location + push(mode.scale, noise)
             # Laplace's spread may be far too wide, as at a wall or across steps in the density.
             x = jnp.where(density(x) > mode.height - jnp.sum(noise**2) - 2, x, mode.location)
-            moved = env | self._placed(x, self.centres)[0]
-            self.integrated.restore(redraw, moved)
+            placed = env | self._placed(x, self.centres)[0]
+            self.integrated.restore(redraw, placed)
             for node, old in env.items():
-                env[node] = old if moved[node] is old else jnp.where(rivals, moved[node], old)
+                env[node] = old if placed[node] is old else jnp.where(rivals, placed[node], old)
         tally = fitted.tally(found, components(found.modes) if self.blocks else 1)
         return tally | (fitted.fit_jumps(density, found) if self.likely else {})
 
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
-        moved = [*self.easier.open, *self.easier.integrated]
-        nodes = [node for site in moved for node in (site.variable, *site.logs) if node in env]
+        sites = [*self.easier.open, *self.easier.integrated]
+        nodes = [node for site in sites for node in (site.variable, *site.logs) if node in env]
 
         def jump(carry: tuple[list[Array], Memory]) -> tuple[list[Array], Memory]:
             new, (first, second) = env | dict(zip(nodes, carry[0], strict=True)), random.split(key)

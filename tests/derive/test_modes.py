@@ -261,3 +261,20 @@ def test_a_dispersion_alone_does_not_call_for_a_dear_search(power, monkeypatch):
     monkeypatch.setattr(jumps.Jumps, "_search", lambda self: searches.append(self))
     assert gj.derive(model).plan
     assert bool(searches) == (power == 2)
+
+
+@pytest.mark.parametrize("place", ["location", "scale", "dispersion"])
+def test_a_frequency_is_searched_for_whatever_that_costs(place, monkeypatch):
+    def model():
+        wave = jnp.sin(sample("w", dist.Uniform(0, 5)) * np.linspace(0, 20, 40))
+        loc = wave if place == "location" else 0
+        scale = sample("s", dist.HalfNormal()) * (jnp.exp(wave) if place == "scale" else 1)
+        mean = jnp.exp(sample("a", dist.Normal(loc, scale).expand([40])))
+        law = dist.NegativeBinomial2(mean, jnp.exp(wave) if place == "dispersion" else 2.0)
+        sample("y", law, obs=np.arange(120).reshape(3, 40) % 7)
+
+    searches = []
+    monkeypatch.setattr(costs, "CARRIED", 0)
+    monkeypatch.setattr(jumps.Jumps, "_search", lambda self: searches.append(self))
+    assert gj.derive(model).plan
+    assert searches
