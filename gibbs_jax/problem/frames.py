@@ -125,12 +125,12 @@ class Frames:
         """
         rate = 5 / (count + 24)
         found = {b.name: b.tuned(env, stand_ins[b.name], count) for b in self.blocks}
-        zs, slopes = self.pieces(vector), self.pieces(gradient)
+        zs, slopes, plain = self.pieces(vector), self.pieces(gradient), {"unit": jnp.ones(())}
         for site in self.parts:
             if (old := stand_ins.get(site.name)) is None or site in self.wide:
                 continue
             z, slope = zs[site] * old["unit"], slopes[site] / old["unit"]
-            mean, sd = _frame(site, env, old | {"unit": 1})
+            mean, sd = _frame(site, env, old | plain)
             pull = old["linear"] - old["curvature"] * mean
             children = slope - sd * jax.grad(partial(self._prior, site, env))(mean + sd * z)
             error = children - sd * (pull - old["curvature"] * sd * z)
@@ -146,7 +146,7 @@ class Frames:
             steepness = jnp.minimum(pull**2, (children / sd) ** 2)
             curvature = jnp.maximum(curvature, jnp.minimum(steepness, 1 / variance) / 4)
             linear = pull + curvature * mean
-            new = {"linear": linear, "curvature": curvature, "variance": variance, "unit": 1}
+            new = {"linear": linear, "curvature": curvature, "variance": variance} | plain
             # The metric's slow directions are learnt in z, and a noisy scale would blur them.
             change = jnp.where(count > _FIRST_DRAWS, sd / _frame(site, env, new)[1], 1)
             new["unit"] = old["unit"] * change

@@ -112,8 +112,8 @@ def _under(z: Node, node: Node) -> Recursion[Node | None]:
     inputs = (yield node.inputs) if node.op in ELEMENTWISE else [None]
     if None in inputs:
         return None
-    inputs = [broadcast(x, z.shape) for x in filter(None, inputs)]
-    return graph.with_inputs(node, inputs, node.aval.update(shape=z.shape))
+    rows = [broadcast(x, z.shape) for x in inputs if x]
+    return graph.with_inputs(node, rows, node.aval.update(shape=z.shape))
 
 
 def _looked_up(table: Array, z: Array) -> Array:

@@ -199,9 +199,9 @@ def _with_plain_design(node: Node) -> Node:
         for own, other in (node.inputs, node.inputs[::-1]):
             scalar = unbroadcast(other)
             if _is_product(own) and own.shape == node.shape and scalar.size == 1:
-                design, effects = own.inputs
-                if effects.variables:
-                    return graph.with_inputs(own, [design, effects * reshape(scalar, ())])
+                design, vector = own.inputs
+                if vector.variables:
+                    return graph.with_inputs(own, [design, vector * reshape(scalar, ())])
     is_sum = node.op == "reduce_sum" and node.ndim == 1 and node.params["axes"] == (1,)
     if not (is_sum or _is_product(node)) or node.dtype.kind != "f" or not node.variables:
         return node

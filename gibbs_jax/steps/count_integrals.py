@@ -73,7 +73,8 @@ class Series(NamedTuple):
         )
         if self.concentration is None:
             return log - self.mean
-        return log + log_rising(self.size, k) - self.size * jax.nn.softplus(self.log_rate)
+        size = self.concentration
+        return log + log_rising(size, k) - size * jax.nn.softplus(self.log_rate)
 
     def log_growth(self, k: Array) -> Array:
         """The log of R(k) / R(k - 1)."""
@@ -162,8 +163,9 @@ def _integrate(
         return loop[0] + term.sum(0), add(loop[1], count, k, k - mean, term)
 
     first = 0, jnp.array(True), jnp.array(False), jnp.zeros_like(mean), carry
-    _, _, is_near, *found = lax.while_loop(lambda loop: loop[1], nodes, first)
-    return unit, *lax.fori_loop(0, is_near * (_HEAD // 2), head, tuple(found))
+    _, _, is_near, total, carry = lax.while_loop(lambda loop: loop[1], nodes, first)
+    total, carry = lax.fori_loop(0, is_near * (_HEAD // 2), head, (total, carry))
+    return unit, total, carry
 
 
 def _peak(series: Series) -> tuple[Array, Array]:
