@@ -73,7 +73,7 @@ class Series(NamedTuple):
         )
         if self.concentration is None:
             return log - self.mean
-        size = self.concentration
+        size = jnp.asarray(self.size)
         return log + log_rising(size, k) - size * jax.nn.softplus(self.log_rate)
 
     def log_growth(self, k: Array) -> Array:
