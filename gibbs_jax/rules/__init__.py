@@ -1,5 +1,6 @@
 """The methods of a plan, and the parts for writing another. `docs/rules.md` shows how."""
 
+from gibbs_jax.engine.folding import fold
 from gibbs_jax.engine.graph import evaluate
 from gibbs_jax.problem.model import Site, Term, bearing_on, log_density
 from gibbs_jax.problem.plan import Block
@@ -92,5 +93,6 @@ __all__ = [
     "Update",
     "bearing_on",
     "evaluate",
+    "fold",
     "log_density",
 ]

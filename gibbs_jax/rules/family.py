@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gibbs_jax.analysis import algebra
@@ -115,7 +116,8 @@ class Conjugate(Rule):
         def offer(site: Site, problem: Problem) -> Offer | Declined:
             ends = zip((site.low, site.high), (-math.inf, math.inf), strict=True)
             own = tuple(far if end is None else number(end) for end, far in ends)
-            if site.kind != "real" or own != tuple(support):
+            is_same = np.array_equal(*np.array([own, support], jnp.result_type(float)))
+            if site.kind != "real" or not is_same:
                 return Declined([site], f"its support is not the interval {tuple(support)}")
             wanted = [algebra.tidy(graph.trace(f, site.variable)) for f in statistics]
             if any(x.shape != site.shape for x in wanted) or not is_elementwise(

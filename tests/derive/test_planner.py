@@ -3,6 +3,7 @@
 import pickle
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -132,6 +133,21 @@ def test_a_new_family_with_its_normaliser_can_be_integrated_out():
     draws = gj.sample(0, sampler, num_samples=4000, progress=False).draws
     assert_mean(draws["mean"], np.average(grid, weights=weights))
     assert_mean(draws["rate"], np.average(1 / (grid + 1), weights=weights))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("end", [np.pi, 3.1])
+def test_a_new_familys_support_is_compared_at_the_sites_precision(x64, end):
+    def model():
+        factor("pull", jnp.cos(sample("angle", dist.Uniform(-end, end))))
+
+    def draw(key, c):
+        return dist.VonMises(0, c).sample(key)
+
+    rule = Conjugate("circular", (-np.pi, np.pi), [jnp.cos], draw)
+    with jax.enable_x64(x64):
+        plan = gj.derive(model, rules=[rule, gj.rules.slices.RULE]).plan
+    assert plan.rules("angle") == ["circular" if end == np.pi else "slice"]
 
 
 class RandomWalk(Update):
