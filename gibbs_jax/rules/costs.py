@@ -42,6 +42,7 @@ PICKED = 10_000  # Elements of a term for each label, whose places are all liste
 FIXED_TERMS = 40  # Finding a precision's fixed matrices traces every term four times.
 SHARED_WARMUP = 50_000  # With larger terms, proposals wasted in warm-up outweigh a compilation.
 STATES = 64  # A Markov chain's tables hold the square of this for each step.
+SPARE_STATES = 64  # Joint values, each a pass over the rows, where single moves would do.
 JOINT_TABLE = 2**20  # Joint values times rows, where exchanges might not reach every state.
 TABLE = 20_000_000  # Elements of a table that is made in every sweep: 160 MB.
 DESIGN = 100_000_000  # Elements of a dense design that is made once: 800 MB.

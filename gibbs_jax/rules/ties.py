@@ -53,10 +53,12 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
             continue
         clusters = Clusters(sites, terms)
         table = clusters.states * max(term.log.size for term in terms)
-        few = clusters.states <= costs.JOINT_STATES and table <= costs.TABLE
+        can_exchange = ties.hard or any(own.is_whole for own in ties.kept)
+        most = costs.JOINT_STATES if can_exchange else costs.SPARE_STATES
+        few = clusters.states <= most and table <= costs.TABLE
         if few or (ties.hard and not ties.joined and table <= costs.JOINT_TABLE):
             yield Offer(sites, partial(JointEnumeration, clusters))
-        elif ties.hard or any(own.is_whole for own in ties.kept):
+        elif can_exchange:
             yield Offer(sites, partial(Exchanges, clusters, ties))
         else:
             yield Declined(sites, "too many joint values to enumerate, and no sum to keep")
