@@ -420,6 +420,8 @@ def _splice(
         elif eqn.params.get("branches_platforms") == (("mosaic",), None):
             # `jnp.diagonal` has a branch for TPU kernels, which would keep chains from a group.
             outputs = _splice(eqn.params["branches"][1], sources[1:], seen, effects)
+        elif primitive.name == "device_put" and all(x is None for x in eqn.params["devices"]):
+            outputs = sources  # As in `jnp.full` of an array, in JAX 0.10.
         elif expand := internals.expansion(eqn):
             outputs = [trace(expand, *sources)]
         else:

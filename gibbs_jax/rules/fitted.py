@@ -118,7 +118,8 @@ class Fitted(Update):
     def __call__(self, key: Array, env: Env, memory: Memory, tune: Flag) -> Memory:
         single = self.found is not None and bool(self.found.modes.num_heavy < 2)
         x, kernel = memory["point"], memory["kernel"]
-        x, kernel = fitted.update(key, self.density(env), x, kernel, tune, single)
+        period = fitted.LONG_WARMUP_PERIOD if self.tunes else fitted.WARMUP_PERIOD  # By the rows.
+        x, kernel = fitted.update(key, self.density(env), x, kernel, tune, single, period)
         env.update(self.coordinates.at(x, env)[0])
         return {"kernel": kernel, "point": x}
 

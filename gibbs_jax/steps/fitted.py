@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # Periods are powers of two, so that chains under vmap make their trajectories together.
 MAX_PERIOD = 256
-MAX_WARMUP_PERIODS = 8, 32  # The second is for large data, whose posterior is nearly normal.
+WARMUP_PERIOD, LONG_WARMUP_PERIOD = 8, 32  # At most. The second is for nearly normal posteriors.
 STOOD_DOWN_PERIOD = 8  # of the proposal, once it has stood down
 MAX_WEIGHT = 100.0
 MAX_SUMMED_LABELS = 4  # A jump sums its proposal over all the orders of so many labels.
@@ -138,15 +138,20 @@ def refresh(log_density: LogDensity, x: Array, memory: Memory) -> Memory:
 
 
 def update(
-    key: Array, log_density: LogDensity, x: Array, memory: Memory, tune: Flag, single: bool = False
+    key: Array,
+    log_density: LogDensity,
+    x: Array,
+    memory: Memory,
+    tune: Flag,
+    single: bool = False,
+    warmup_period: int = WARMUP_PERIOD,
 ) -> tuple[Array, Memory]:
     """One proposal, or a trajectory if that is due. For a `single` mode no visits are marked."""
     proposal, period, weight = memory["proposal"], memory["period"], memory["log_weight"]
     sampling = jnp.logical_not(tune)
     count = memory["updates"] + sampling
-    longest = MAX_WARMUP_PERIODS[tune is True]
     due = (count & (period - 1) == 0) & ((period > 1) | (count & (STOOD_DOWN_PERIOD - 1) != 1))
-    due = jnp.where(tune, memory["tuned"] & (period - 1) & (longest - 1) == 0, due)
+    due = jnp.where(tune, memory["tuned"] & (period - 1) & (warmup_period - 1) == 0, due)
 
     # The schedule ignores the state and the noise, so the two moves can share one draw of it.
     noise = hamiltonian.draw_noise(key, x)
