@@ -25,6 +25,7 @@ from gibbs_jax.rules import (
     noncentring,
     overrelaxed,
     paths,
+    relaxation,
     rolling,
     scatter,
     shift,
@@ -72,6 +73,7 @@ DEFAULT: tuple[Rule, ...] = (
     slices.COORDINATES,
     interweaving.RULE,
     shift.RULE,
+    relaxation.RULE,
     ties.RULE,
     jumps.RULE,
 )

@@ -166,6 +166,35 @@ def test_a_short_series_with_two_unknown_scales_is_integrated_out():
     assert_mean(fit.draws["sd"] * fit.draws["noise"], np.sum(weights * sd * noise))
 
 
+def test_a_path_whose_bounds_bind_matches_rejection_sampling():
+    rng, low, high = np.random.default_rng(4), -1.0, 1.1
+    y = np.sin(np.arange(40) / 5) + rng.normal(size=40)
+
+    def model():
+        sd = sample("sd", dist.HalfNormal(1))
+        level = sample("level", dist.Uniform(low, high).expand([40]))
+        factor("walk", dist.Normal(0, sd).log_prob(jnp.diff(level)))
+        sample("y", dist.Normal(level, 1), obs=y)
+
+    fit = gj.sample(0, model, num_samples=4000, progress=False)
+    assert "relaxed-bounds" in fit.sampler.plan.rules("level")
+    steps = np.diff(np.eye(40), axis=0)
+    values, axes = np.linalg.eigh(steps.T @ steps)
+    logs, moments = [], []
+    for sd in SD[:100]:  # Rougher paths never stay inside.
+        precisions = 1 + np.abs(values) / sd**2
+        mean = y @ axes / precisions
+        paths = (mean + rng.normal(size=(20_000, 40)) / np.sqrt(precisions)) @ axes.T
+        x = paths[np.all((low < paths) & (paths < high), axis=1), 8]
+        if len(x):
+            log = np.sum(precisions * mean**2 - np.log(precisions)) / 2 - 39 * np.log(sd)
+            logs.append(log + np.log(len(x)) - sd**2 / 2)
+            moments.append([sd, sd**2, x.mean(), np.mean(x**2), sd * x.mean()])
+    expected = special.softmax(logs) @ np.array(moments)
+    sd, x = fit.draws["sd"], fit.draws["level"][..., 8]
+    assert_mean(np.stack([sd, sd**2, x, x**2, sd * x], -1), expected, known_to=expected / 400)
+
+
 def test_the_scale_of_a_wide_logistic_horseshoe_matches_importance_sampling():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(12, 1)) + 0.5 * rng.normal(size=(12, 400))

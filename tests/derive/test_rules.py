@@ -38,7 +38,8 @@ def test_plan_holds_for_concrete_and_traced_data(name):
 def test_examples_keep_the_joint_distribution(rule):
     plans = [gj.derive(m, data, force={site: rule.id}).plan for m, data, site in rule.examples]
     # Every replicate fits a proposal of its own, which costs as much as hundreds of sweeps.
-    fits = any(block.rule in ("fitted-proposal", "mode-jumps") for plan in plans for block in plan)
+    fitting = "fitted-proposal", "mode-jumps", "relaxed-bounds"
+    fits = any(block.rule in fitting for plan in plans for block in plan)
     report = gj.check_rule(0, rule, **SETTINGS | ({"num_replicates": 400} if fits else {}))
     assert report.passed, report
 
