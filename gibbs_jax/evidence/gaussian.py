@@ -32,10 +32,9 @@ CHUNK = 64
 def gaussian_block(dependence: Dependence) -> tuple[Quadratic, Conditional] | None:
     """The largest set of sites that is jointly normal given the others, if it can be integrated."""
     problem = Problem.of(dependence.replay.model)
-    bounding = frozenset().union(*(b.variables for site in problem.sites for b in site.bounds))
     if {site.variable for site in problem.sites} != {*dependence.variables.values()}:
         return None
-    free = (site for site in problem.sites if not site.bounds and site.variable not in bounding)
+    free = (site for site in problem.sites if not (site.bounds or problem.is_bounded_by(site)))
     single = sorted(filter(problem.quadratic, free), key=lambda site: -site.size)
     forms = (problem.quadratic(*group) for group in jointly_normal(problem, single))
     form = max(filter(None, forms), key=lambda form: form.size, default=None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from gibbs_jax.engine import graph
@@ -88,6 +89,14 @@ class Problem:
     @property
     def blocks(self) -> list[Block]:
         return [block for own in self.planned for block in own]
+
+    def is_bounded_by(self, *sites: Site) -> bool:
+        """Whether one of these enters some site's bounds."""
+        return any(site.variable in self._bounding for site in sites)
+
+    @cached_property
+    def _bounding(self) -> frozenset[Node]:
+        return frozenset().union(*(b.variables for site in self.sites for b in site.bounds))
 
     def apart_from(self, site: Site) -> list[Site]:
         """The open real sites that no planned update moves together with `site`."""

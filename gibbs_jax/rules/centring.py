@@ -103,7 +103,7 @@ def _restated(
     scales: Sequence[Node],
 ) -> Problem | str:
     """The problem in which the effects `new`, which have taken in the `scales`, replace a site."""
-    if any(site.variable in x.variables for other in problem.sites for x in other.bounds):
+    if problem.is_bounded_by(site):
         return "it bounds another site"
     if any(x.dtype.kind != "f" for law in new.parameters.values() for x in law.variables):
         return "centred effects would pin the discrete site that scales them"

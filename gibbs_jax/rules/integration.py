@@ -42,7 +42,7 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
         own = [site for site in problem.open if any(site.name in b.sites for b in update.blocks)]
         if not (isinstance(update, Conditional) and update.integrable):
             yield Declined(own, "its conditional's normalising constant is not known")
-        elif _bounds_another(update, problem):
+        elif problem.is_bounded_by(*update.sites):
             yield Declined(own, "it bounds another site")
         elif touching(update.terms, *(s for s in pinned if s not in own)):
             yield Declined(own, "a site beside it would lose the closed form that is forced on it")
@@ -75,11 +75,6 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
         yield Offer(easier.integrated, partial(Integrated, chosen), cost, reason, easier)
 
 
-def _bounds_another(update: Conditional, problem: Problem) -> bool:
-    own = {site.variable for site in update.sites}
-    return any(own & bound.variables for site in problem.sites for bound in site.bounds)
-
-
 def _innermost_first(conditionals: Sequence[Conditional]) -> list[Conditional]:
     """Of nested labels the most numerous go first, or their sum would join them all."""
     discrete = [each for each in conditionals if isinstance(each, Discrete)]
@@ -93,7 +88,7 @@ def _next_level(easier: Problem, planner: Planner) -> Conditional | None:
     labels = [site for site in easier.open if site.kind == "integer" and touching(sums, site)]
     found = planner.conditionals(easier.opened(labels))[0] if labels else []
     usable = [x for x in found if isinstance(x, Discrete) and x.integrable]
-    usable = [x for x in usable if x.sums() and not _bounds_another(x, easier)]
+    usable = [x for x in usable if x.sums() and not easier.is_bounded_by(*x.sites)]
     return _innermost_first(usable)[0] if usable and len(easier.open) > 1 else None
 
 

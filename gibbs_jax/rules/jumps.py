@@ -130,8 +130,7 @@ def _reduced(
 ) -> tuple[Problem, list[Conditional], list[Site], bool] | str:
     """The arguments of `Jumps`: what is integrated out and carried, and if modes are likely."""
     exact = [u for u in planner.conditionals(problem)[0] if isinstance(u, Conditional)]
-    bounding = frozenset().union(*(b.variables for site in problem.sites for b in site.bounds))
-    usable = [u for u in exact if u.integrable and bounding.isdisjoint(s.variable for s in u.sites)]
+    usable = [u for u in exact if u.integrable and not problem.is_bounded_by(*u.sites)]
     usable.sort(key=lambda u: (u.sites[0].kind != "integer", -sum(s.size for s in u.sites)))
 
     def apart(conditionals: Sequence[Conditional]) -> list[Conditional]:

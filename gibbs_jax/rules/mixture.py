@@ -90,13 +90,12 @@ def _offer(mixture: Mixture, problem: Problem, planner: Planner) -> Offer:
     sliced = [s for s in hard if slices.is_separable(given, s)]
     sliced = [s for s in sliced if s in mixture.axes or slices.is_cheap(given, s)]
     components = [site for site in near if site not in hard or site in sliced]
-    bounding = frozenset().union(*(b.variables for site in problem.sites for b in site.bounds))
     weights = [
         update
         for update in exact
         if update.integrable and {*update.sites} <= {*weighing}
         if any(mixture.counts in term.log.variables for term in update.terms)
-        if bounding.isdisjoint(site.variable for site in update.sites)
+        if not problem.is_bounded_by(*update.sites)
     ][:1]
     planner = planner.preferring(slices.RULE, sliced)
     build = partial(Rounds, mixture, given, weights, weighing, normals, components, planner)

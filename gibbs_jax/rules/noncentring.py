@@ -72,7 +72,7 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
 
 def _standard(effect: Site, problem: Problem) -> Standard | None:
     """The standard effects have the prior that the effects have where their parents are 1."""
-    if any(effect.variable in bound.variables for site in problem.sites for bound in site.bounds):
+    if problem.is_bounded_by(effect):
         return None
     ones = {x: graph.trace(partial(jnp.ones, x.shape, x.dtype)) for x in carriers(effect)}
     loc, scale = (

@@ -59,8 +59,7 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
     easier, changes = problem, list[Change]()
     for site in (site for site in problem.open if site.variable in summed):
         is_long = site.size > costs.FITTED_DIMENSIONS or planner.forces(RULE, site)
-        bounds = (bound for other in problem.sites for bound in other.bounds)
-        if is_long and _is_shock(site) and all(site.variable not in x.variables for x in bounds):
+        if is_long and _is_shock(site) and not problem.is_bounded_by(site):
             while found := _centred(easier, easier.sites[problem.sites.index(site)]):
                 easier = found[0]
                 changes.append(found[1])

@@ -40,6 +40,8 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
         is_large = site.size > costs.FITTED_DIMENSIONS or planner.forces(RULE, site)
         if not (is_large and site.kind == "real" and site.bounds):
             yield Declined([site], "it is no large block with bounds")
+        elif problem.is_bounded_by(site):
+            yield Declined([site], "it bounds another site")
         elif found := _freed(relaxed, site.name):
             relaxed, freed[site] = found
         else:
@@ -51,9 +53,11 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
         yield Declined([*freed], "no one factorisation would serve it")
         return
     easier = integrated(relaxed, [block])
-    inner: list[Update] = []
-    if easier.open and fitted.cost_of(easier)[0] <= 1:
-        inner = [fitted.Fitted(easier, "")]
+    allowed = [
+        fitted.RULE in planner.rules and planner.allows(fitted.RULE, x) for x in names(easier.open)
+    ]
+    suits = allowed and all(allowed) and fitted.cost_of(easier)[0] <= 1
+    inner = [fitted.Fitted(easier, "")] if suits else []
     cost = 0 if block.slows_others else POOR
     build = partial(Relaxed, problem.open, freed, block, inner)
     yield Offer([*freed], build, cost, "its elements mix well one at a time")
@@ -62,8 +66,6 @@ def _offers(problem: Problem, planner: Planner) -> Offers:
 def _freed(problem: Problem, name: str) -> tuple[Problem, Site] | None:
     """The problem in which a site has no bounds, and that site, if it is then Gaussian."""
     site = next(site for site in problem.sites if site.name == name)
-    if any(site.variable in bound.variables for each in problem.sites for bound in each.bounds):
-        return None
     variable = graph.variable(site.variable, name)
     new = replace(site, variable=variable, low=None, high=None, family="", parameters={})
     terms = [t for t in problem.terms if t.role != Role.SUPPORT or t.place.name != name]
@@ -95,6 +97,11 @@ class Relaxed(Update):
     def _entered(self, env: Env) -> Env:
         return env | {new.variable: env[site.variable] for site, new in self.freed.items()}
 
+    def _is_proper(self, env: Env) -> Array:
+        """Where the unbounded block has no integral, steps could leave but never return."""
+        is_positive = jnp.all(self.block.factorised(env).pivots() > 0)
+        return is_positive & jnp.logical_not(self.block.is_strained(env))
+
     def start(self, key: Array, env: Env, starts: Env) -> Memory:
         step = self.step.start(key, self._entered(env), starts)
         return {"step": step, "refusals": jnp.zeros((), jnp.int32)}
@@ -107,8 +114,7 @@ class Relaxed(Update):
             old = self._entered(env | dict(zip(nodes, values, strict=True)))
             new = dict(old)
             step = self.step(key, new, memory["step"], tune)
-            # Where the precision has no factor, steps could leave but never return.
-            kept = jnp.logical_not(self.block.is_strained(old) | self.block.is_strained(new))
+            kept = self._is_proper(old) & self._is_proper(new)
             for site, twin in self.freed.items():
                 x, (low, high) = new[twin.variable], graph.evaluate((site.low, site.high), new)
                 kept &= jnp.all(x > (-np.inf if low is None else low))

@@ -43,8 +43,7 @@ ROWS_A_COLUMN = 3  # of the data, below which the made-up rows are hardly fewer.
 
 
 def _offers(problem: Problem, planner: Planner) -> Offers:
-    bounding = frozenset().union(*(b.variables for site in problem.sites for b in site.bounds))
-    free = [s for s in problem.open if s.size > 1 and not (s.bounds or s.variable in bounding)]
+    free = [s for s in problem.open if s.size > 1 and not (s.bounds or problem.is_bounded_by(s))]
     yield Declined(problem.open, "it is not Gaussian in many rows that differ only by their data")
     for site in sorted(free, key=lambda site: -site.size):
         count = max(site.shape)

@@ -195,6 +195,17 @@ def test_a_path_whose_bounds_bind_matches_rejection_sampling():
     assert_mean(np.stack([sd, sd**2, x, x**2, sd * x], -1), expected, known_to=expected / 400)
 
 
+def test_relaxed_bounds_keep_the_mass_where_only_the_bounds_hold_a_block():
+    def model():
+        b = sample("b", dist.Normal())
+        x = sample("x", dist.Uniform(-3, 3).expand([2]))
+        sample("y", dist.Normal(jnp.where(b > 0, x, 0), 1), obs=np.zeros(2))
+
+    fit = gj.sample(0, gj.derive(model, force={"x": "relaxed-bounds"}), progress=False)
+    odds = ((stats.norm.cdf(3) - stats.norm.cdf(-3)) / 6 / stats.norm.pdf(0)) ** 2
+    assert_mean(fit.draws["b"] > 0, odds / (1 + odds))
+
+
 def test_the_scale_of_a_wide_logistic_horseshoe_matches_importance_sampling():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(12, 1)) + 0.5 * rng.normal(size=(12, 400))
