@@ -19,7 +19,7 @@ from peers.numpyro_forms import TUNED, Form
 from peers.worker import Arrays, Batch, Job
 
 WARMUP = 1000
-CHUNK = 2000
+CHUNK, CALL_SECONDS = 2000, 0.5
 
 
 def Sampler(job: Job) -> "CompiledLoop | AsAUser":
@@ -57,6 +57,7 @@ class CompiledLoop:
         self.job = job
         self.advance: Callable[..., Any] | None = None
         self.shapes: Any = None
+        self.chunk = 1
         self.warmed_for: tuple[int, int] | None = None
 
     def _compile(self, form: Form, monitored: list[str]) -> None:
@@ -86,12 +87,15 @@ class CompiledLoop:
         self.advance = jax.jit(advance).lower(state, form.data, WARMUP).compile()
 
     def _iterate(self, chain: int, count: int) -> list[Arrays]:
+        """In calls of under a second, since XLA's memory can grow until a call ends."""
         assert self.advance is not None
         parts = []
-        for done in range(0, count, CHUNK):
-            size = min(CHUNK, count - done)
+        while size := min(self.chunk, count):
+            began = time.perf_counter()
             self.states[chain], rows = self.advance(self.states[chain], self.data, size)
             parts.append({name: np.asarray(x)[:size] for name, x in rows.items()})
+            fitting = int(size * CALL_SECONDS / (time.perf_counter() - began))
+            self.chunk, count = min(max(fitting, 1), 2 * self.chunk, CHUNK), count - size
         return parts
 
     def draw(self, seed: int, chains: int, draws: int) -> Batch:
