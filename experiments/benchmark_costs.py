@@ -144,7 +144,7 @@ def walks(law: Callable[[Any], Any], y: np.ndarray, scales: int, order: int) -> 
 def counted_walks(count: int) -> Job:
     """A shared intercept joins them, so their scales cannot move all at once."""
     y = np.random.default_rng(0).poisson(np.exp(np.cumsum(0.1 * noise(count, 100), axis=1)))
-    return walks(lambda x: dist.Poisson(jnp.exp(x + sample("mu", dist.Normal()))), y, count)
+    return walks(lambda x: dist.Poisson(jnp.exp(x + sample("mu", dist.Normal()))), y, count, 1)
 
 
 def noisy_walks(length: int, order: int) -> Job:

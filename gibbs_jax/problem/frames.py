@@ -52,7 +52,7 @@ class Frames:
         readable = {x for term in self.terms for x in term.log.variables}
         self.blocks = blocks_among(_leaves(sites, readable), self.terms)
         in_blocks = {site for block in self.blocks for site in block.sites}  # They are placed last.
-        self.parts = [site for site in sites if site not in in_blocks]
+        self.parts = _parents_first([site for site in sites if site not in in_blocks])
         readable -= {site.variable for site in sites}
         self.framed = []
         for site in self.parts:
@@ -158,6 +158,23 @@ class Frames:
         entries, jacobian = constrain(site, free, env)
         own = [term for term in self.terms if term.place == site.place]
         return jnp.sum(jacobian) + log_density(own, env | entries)
+
+
+def _parents_first(sites: Sequence[Site]) -> list[Site]:
+    """Each site after those that its bounds and frame read, and otherwise in the same order.
+
+    Standard effects may be sampled before their scale, and then precede it once they are centred.
+    """
+    left, placed = {site.variable: site for site in sites}, []
+
+    def is_ready(site: Site) -> bool:
+        nodes = [*site.bounds, *(site.parameters.values() if has_frame(site) else ())]
+        return not any(x in left for node in nodes for x in node.variables)
+
+    while left:
+        site = next(filter(is_ready, left.values()), next(iter(left.values())))
+        placed.append(left.pop(site.variable))
+    return placed
 
 
 def _leaves(sites: Sequence[Site], readable: set[Node]) -> list[Site]:

@@ -64,7 +64,8 @@ class Reader:
         reader.impute()
         if not reader.variables:
             raise ModelError(
-                f"{describe(function)} has no latent site, so there is nothing to sample."
+                f"{describe(function)} has no latent site, so there is nothing to sample. "
+                "If it returns a model, as the ready ones do, pass its result."
             )
         reader.find_childless(held)
         return reader

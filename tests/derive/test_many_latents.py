@@ -216,9 +216,9 @@ def test_the_scale_of_a_wide_logistic_horseshoe_matches_importance_sampling():
         return X @ (z * jnp.sqrt(local**2 / (1 + scale**2 * local**2)) * scale)
 
     def model():
+        z = sample("z", dist.Normal().expand([400]))  # Before its scales, which changes nothing.
         log_scale = sample("log_scale", dist.Logistic(-7, 0.6))
         local = sample("local", dist.HalfCauchy(1).expand([400]))
-        z = sample("z", dist.Normal().expand([400]))
         sample("y", dist.Bernoulli(logits=logits(log_scale, local, z)), obs=y)
 
     fit = gj.sample(0, model, keep=["log_scale"], progress=False)
