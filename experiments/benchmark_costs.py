@@ -284,8 +284,8 @@ COMPARISONS = {
     "crossed": Comparison(
         "CROSSED_FILL", lambda n: effects(dist.Normal, [300, 300], n), sizes=(450, 750)
     ),
-    "cluster": Comparison("CLUSTER", lambda n: noisy_walks(n, order=2)),
-    "chain": Comparison("CHAIN", lambda n: noisy_walks(n, order=1)),
+    "band": Comparison("JOINED", lambda n: noisy_walks(n, order=2), sizes=(4, 8)),
+    "chain": Comparison("JOINED", lambda n: noisy_walks(n, order=1)),
     "process": Comparison("SPARSE_AS_DENSE", counted_process),
     "saturated": Comparison(
         "SATURATED", saturated, without("sufficient-statistics", "scatter-matrix"), (250, 800)

@@ -15,8 +15,8 @@ NEIGHBOUR = 256  # [neighbour] Elements that join a Hamiltonian step, whatever t
 ELLIPTICAL_DIMENSIONS = 16  # [elliptical] Its slices cost about this many plain ones.
 DENSE_GAUSSIAN = 1500  # [dense, colours] Elements of a precision that is factorised densely.
 SPARSE_AS_DENSE = 200  # [process] Elements that are whitened, or regressed on, by a dense matrix.
-CLUSTER = 16  # [cluster] Gaussian elements that are joined in larger groups slow their scales.
-CHAIN = 4  # [chain] The same, for groups that are paths or trees.
+JOINED = 4  # [chain, band] Gaussian elements that are joined in larger groups slow their scales.
+CLUSTER = 16  # [saturated, crossed] Gaussian groups up to this size count as neither.
 SATURATED = 2.5  # [saturated] Squares for each Gaussian element. With fewer, scales mix slowly.
 
 # Between the layouts of one rule.

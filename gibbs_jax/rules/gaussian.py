@@ -141,8 +141,7 @@ def _bordered(
     )
     ordering = Ordering.of(size, coupling.first, coupling.second, min(most, costs.SPARSE_STEPS))
     whole = Quadratic([*inner, *(s for s in border if s not in inner)], form.terms, form.curved)
-    is_large = largest > (costs.CHAIN if edges < size else costs.CLUSTER)
-    return Eliminated(whole, inner, ordering, is_large) if ordering else None
+    return Eliminated(whole, inner, ordering, largest > costs.JOINED) if ordering else None
 
 
 def _bounded(y: Any) -> None:
