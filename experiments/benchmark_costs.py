@@ -272,7 +272,7 @@ COMPARISONS = {
         neighbour,
         without("integrate-out", "fitted-proposal", "whitening"),
     ),
-    "adapted": Comparison("ADAPTED_DIMENSIONS", counted_walks, sizes=(4, 8)),
+    "adapted": Comparison("UNSPLIT_PARENTS", counted_walks, sizes=(4, 6)),
     "elliptical": Comparison(
         "ELLIPTICAL_DIMENSIONS", smooth, forcing("coordinate-slice", "elliptical-slice")
     ),

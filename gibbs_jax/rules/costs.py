@@ -25,7 +25,7 @@ BORDER = 64  # [border] Elements of a Gaussian block's dense border.
 CELLS_PER_ROW = 12  # [table] Cells for each one filled, up to which a cross-table is dense.
 FILL = 20  # [fill] Steps of a sparse factorisation, over its size to the power 1.5.
 CROSSED_FILL = 4  # [crossed] The same over its entries, where factors could be drawn in turn.
-ADAPTED_DIMENSIONS = 8  # [adapted] Of a proposal that is learnt in warm-up.
+UNSPLIT_PARENTS = 5  # [adapted] Parents of whitened latents that share one learnt proposal.
 ROWS_PER_PASS = 30  # [passes] A collapsed regression's order, for each pass over its local scales.
 FEW_VALUES = 8  # [values] Up to here each value of a label gets code of its own.
 FEW_STATES = 5  # [states] Up to here each pair of a chain's states gets code of its own.
@@ -33,6 +33,7 @@ JOINT_STATES = 4096  # [joint] Values of tied elements that are enumerated, if e
 
 # Limits on time, memory and range.
 CARRIED = 60_000  # Rows times searched elements. Above, effects are carried if modes are likely.
+ADAPTED_DIMENSIONS = 8  # Of a proposal that warm-up can learn, for parents that belong together.
 DIFFERENCED = 64  # Elements whose gradient is taken by differences, at two passes for each.
 PARENTS = 256  # Elements that move with whitened latents, for a factorisation every few.
 LOOP = 10  # Statements from one line, from which they are rolled up into one.

@@ -1,7 +1,7 @@
 """Moves of the parents of whitened latents, during which the standardised latents are held.
 
 A proposal takes a factorisation. Parents of independent units, such as separate series, share one
-and are accepted unit by unit. Other parents move a few at a time.
+and are accepted unit by unit. Other parents move together if they are few, and otherwise in turn.
 """
 
 from __future__ import annotations
@@ -162,9 +162,9 @@ def _groups(sizes: list[int]) -> np.ndarray:
 
     Sites of one size mostly describe the same units, so their elements are paired.
     """
-    if sum(sizes) <= costs.ADAPTED_DIMENSIONS:
+    if sum(sizes) <= costs.UNSPLIT_PARENTS:
         return np.arange(sum(sizes))[None]
     order = np.lexsort((np.concatenate([*map(np.arange, sizes)]), -np.repeat(sizes, sizes)))
-    paired, half = sizes.count(max(sizes)), max(costs.ADAPTED_DIMENSIONS // 2, 1)
-    width = max(half // paired, 1) * paired if paired <= costs.ADAPTED_DIMENSIONS else half
+    paired = sizes.count(max(sizes))
+    width = paired if paired <= costs.UNSPLIT_PARENTS else 1
     return np.resize(order, (-(-len(order) // width), width))

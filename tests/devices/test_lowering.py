@@ -112,7 +112,13 @@ def test_plans(monkeypatch, as_accelerator, name):
 @pytest.mark.x64
 @pytest.mark.parametrize(
     ("rule", "number"),
-    [("path-centring", 0), ("gaussian", 2), ("scatter-matrix", 0), ("count-series", 0)],
+    [
+        ("path-centring", 0),
+        ("gaussian", 2),
+        ("scatter-matrix", 0),
+        ("count-series", 0),
+        ("relaxed-bounds", 0),
+    ],
 )
 def test_whitening_and_sparse_factors(monkeypatch, as_accelerator, rule, number):
     model, data, site = next(r for r in gj.rules.DEFAULT if r.id == rule).examples[number]
