@@ -60,7 +60,7 @@ def test_plan(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PLANS)
-@pytest.mark.long
+@pytest.mark.exhaustive
 def test_posterior_agrees_with_the_reference(name):
     reference = json.loads((CASES / name / "reference.json").read_text())["parameters"]
     draws = gj.sample(0, *load(name), num_samples=5000, progress=False).draws
